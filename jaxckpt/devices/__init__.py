@@ -1,0 +1,1 @@
+"""Shardings, placement, host transfers and coordination between processes."""

@@ -1,0 +1,59 @@
+"""The names of a checkpoint's files."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Sequence
+
+MANIFEST = "manifest.msgpack"
+ZARR_JSON = "zarr.json"
+
+ATTEMPT = re.compile(r"[0-9a-f]{24}")
+_DATA_FOLDER = re.compile(rf"data-({ATTEMPT.pattern})/?")
+PACK = re.compile(r"[0-9]{1,9}-[0-9]{1,9}")
+_OURS = re.compile(rf"manifest\.tmp|packs/{PACK.pattern}|arrays/(?:[^/]+/)*(?:zarr\.json|c(?:\.[0-9]+)*)")
+
+
+def new_attempt() -> str:
+    """A fresh attempt id: 12 hex digits of Unix milliseconds, then 12 random ones."""
+    return f"{time.time_ns() // 10**6:012x}{os.urandom(6).hex()}"
+
+
+def attempt_started(attempt: str) -> float:
+    """When the attempt began, in Unix seconds by its writer's clock."""
+    return int(attempt[:12], 16) / 1000
+
+
+def data_folder(attempt: str) -> str:
+    return f"data-{attempt}"
+
+
+def attempt_of_folder(name: str) -> str | None:
+    """The attempt that a folder of this name holds, if it is one of ours."""
+    found = _DATA_FOLDER.fullmatch(name)
+    return found[1] if found else None
+
+
+def staged_manifest(attempt: str) -> str:
+    """Where a manifest waits to be published. It is inside the attempt, so it is swept with it."""
+    return f"data-{attempt}/manifest.tmp"
+
+
+def arrays_folder(attempt: str) -> str:
+    return f"data-{attempt}/arrays"
+
+
+def pack_key(attempt: str, pack: str) -> str:
+    return f"data-{attempt}/packs/{pack}"
+
+
+def chunk_name(cell: Sequence[int]) -> str:
+    """Zarr's default chunk key with `.` as separator, which needs no folders to be made and synced."""
+    return ".".join(["c", *map(str, cell)])
+
+
+def is_ours(key: str) -> bool:
+    """Whether a file at `key` below a data folder has a name that jaxckpt writes."""
+    return _OURS.fullmatch(key) is not None

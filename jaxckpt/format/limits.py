@@ -1,0 +1,10 @@
+"""What a reader accepts from a file, and so what a writer may produce. All are far above real models' needs."""
+
+MANIFEST_BYTES = 2**30
+NESTING = 100
+LEAVES = 2_000_000
+RANK = 32
+ARRAY_BYTES = 2**50
+CHUNKS = 2**25
+CHUNK_BYTES = 2**30
+MESH_DEVICES = 2**24

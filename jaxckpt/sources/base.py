@@ -1,0 +1,67 @@
+"""The reader interface that every checkpoint format implements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy.typing as npt
+
+from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.nodes import Node
+from jaxckpt.plan.boxes import Box
+from jaxckpt.storage.base import Pending
+
+
+class Fill(NamedTuple):
+    """Boxes wanted from one array, each with the memory to put it in.
+
+    Each destination has its box's shape and the stored dtype. It may be a view, with a contiguous last axis.
+    """
+
+    array: int
+    leaf: str  # for errors
+    boxes: Sequence[tuple[Box, npt.NDArray[Any]]]
+
+
+class Reader(Protocol):
+    """The threads that read for one call."""
+
+    def fill(self, fills: Sequence[Fill]) -> Pending[None]:
+        """Start filling. Buffers other than the destinations stay within `memory.window`."""
+
+    def close(self) -> None:
+        """Drop unfinished work. Afterwards no destination is touched."""
+
+
+class Source(Protocol):
+    """A checkpoint in some format, with its description read and validated, and no array read yet."""
+
+    @property
+    def format(self) -> str:
+        """One of "jaxckpt", "orbax", "flax" and "safetensors"."""
+
+    @property
+    def url(self) -> str: ...
+
+    @property
+    def root(self) -> Node: ...
+
+    @property
+    def arrays(self) -> Sequence[ArrayInfo]: ...
+
+    @property
+    def metadata(self) -> Any:
+        """What the user stored beside the tree, or None."""
+
+    @property
+    def checksummed(self) -> bool:
+        """Whether the format lets a reader tell damaged array bytes from good ones."""
+
+    def check_backed(self, arrays: Sequence[tuple[int, str]]) -> None:
+        """Raise unless storage holds enough bytes for these (array, leaf path). Called before allocating them."""
+
+    def reader(self) -> Reader: ...
+
+    def damage(self, advance: Callable[[int], None]) -> list[str]:
+        """Read everything, calling `advance` with the array bytes done. One line for each fault found."""

@@ -1,0 +1,133 @@
+"""The byte-store interface that every storage and engine implements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from jaxckpt.errors import CorruptCheckpointError
+from jaxckpt.text import printable
+
+T_co = TypeVar("T_co", covariant=True)
+Bytes = npt.NDArray[np.uint8]
+
+
+class Write(NamedTuple):
+    """A new file: `parts` back to back. Each part is contiguous, and is checksummed in blocks of its own."""
+
+    key: str
+    parts: Sequence[Bytes | bytes]
+
+
+class Copy(NamedTuple):
+    """Fills `destination`, whose last axis is contiguous, from the bytes of a `Read`.
+
+    `destination[i, j, k]` is byte `offset + i * strides[0] + j * strides[1] + k` of the range. All those bytes
+    are inside the range, and they ascend in C order.
+    """
+
+    destination: Bytes
+    offset: int
+    strides: tuple[int, ...]
+
+
+class Read(NamedTuple):
+    """A range of a file, read once, checked, and scattered. With no copies it is only checked."""
+
+    key: str
+    offset: int
+    length: int
+    crcs: bytes | None  # a little-endian uint32 for each block, counted from `offset`; None checks nothing
+    copies: Sequence[Copy]
+    leaf: str  # for errors
+
+
+class Pending(Protocol[T_co]):
+    """Work that has been started."""
+
+    def result(self) -> T_co:
+        """Wait for it, and raise its first failure. Ctrl-C interrupts the wait."""
+
+
+class Queue(Protocol):
+    """An engine's threads, for one save or load. They take jobs in order, and all start when it is made."""
+
+    @property
+    def moved(self) -> int:
+        """The bytes read or written so far. Any thread may ask."""
+
+    def write(self, jobs: Sequence[Write]) -> Pending[list[bytes]]:
+        """Start writing and syncing files, making folders as needed.
+
+        The result has, for each job, the block CRCs of its parts one after another. By then the engine holds no
+        reference to the parts. Names are durable only after `Store.sync`.
+        """
+
+    def read(self, jobs: Sequence[Read]) -> Pending[None]:
+        """Start reading. A missing or short file, or a wrong CRC, raises the error of `damaged`."""
+
+    def close(self) -> None:
+        """Drop unfinished jobs and end the threads. Afterwards no buffer or file is touched."""
+
+
+class Store(Protocol):
+    """A folder on some storage. Keys are relative, with `/` between names; "" is the location itself.
+
+    A failure of the storage is a `StorageError`, and is never reported as absence.
+    """
+
+    @property
+    def url(self) -> str:
+        """The absolute path or URL, free of credentials."""
+
+    @property
+    def engine(self) -> str:
+        """Either "native" or "tensorstore"."""
+
+    def child(self, key: str) -> Store:
+        """The store of a folder below this one. It costs no I/O."""
+
+    def where(self, key: str) -> str:
+        """The path or URL of `key`, for messages."""
+
+    def size(self, key: str) -> int | None:
+        """The size of a file, or None if there is no such file (a folder is none)."""
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        """A file's bytes, cut short at its end like a slice, or None if there is no such file."""
+
+    def list(self, key: str = "", depth: int | None = None) -> Sequence[str] | None:
+        """The sorted names at most `depth` levels below a folder, relative to it. Folders end with `/`.
+
+        A missing folder is empty. The answer is None where the storage cannot list, as with HTTP.
+        """
+
+    def queue(self) -> Queue:
+        """Start the engine's threads. Its own buffers stay within `memory.window`, or one job if that is more."""
+
+    def sync(self, keys: Sequence[str]) -> None:
+        """Make the names of these files durable: sync every folder on the way to them, and into its parent."""
+
+    def publish(self, key: str, data: bytes, *, staging: str, replace: bool) -> bool:
+        """Make `key` hold `data` in one atomic, durable step. False if it exists and `replace` is not set.
+
+        `staging` is a key that may be used for a temporary file.
+        """
+
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove files in order, and folders (ending with `/`) if they are empty. Missing ones are ignored."""
+
+    def kvstore(self, key: str = "") -> dict[str, Any]:
+        """A tensorstore spec for the folder at `key`, for formats that only tensorstore reads."""
+
+
+def damaged(store: Store, key: str, leaf: str, problem: str) -> CorruptCheckpointError:
+    """The error for a file that does not hold what was saved. `problem` reads like "is missing"."""
+    return CorruptCheckpointError(
+        f"Leaf {printable(leaf)} is damaged: {printable(store.where(key))} {problem}.\n"
+        "Copy the checkpoint again from its origin, or use an earlier one. "
+        "`jaxckpt verify` lists all the damage, and select= loads the other leaves."
+    )

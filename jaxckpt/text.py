@@ -1,0 +1,26 @@
+"""Users' keys, paths and sizes as they appear in messages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot act on a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def size_text(nbytes: float) -> str:
+    """A size such as `12 B` or `1.5 GiB`."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if nbytes < 1024 or unit == "TiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+
+
+def array_text(dtype: object, shape: Sequence[int]) -> str:
+    """An array's type, such as `float32[768, 10]`."""
+    return f"{dtype}[{', '.join(map(str, shape))}]"

@@ -1,0 +1,61 @@
+"""A pool of Python threads that keeps working while the interpreter shuts down."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Workers:
+    """Runs functions in the order given, on threads that all start now.
+
+    `ThreadPoolExecutor` will not do: once the main thread has ended it refuses work, and Python 3.12 refuses
+    new threads, just when a pending save still has to finish.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._closed = False
+        self._threads = [
+            threading.Thread(target=self._work, name="jaxckpt", daemon=True) for _ in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._tasks.put((future, function, args))
+        return future
+
+    def close(self) -> None:
+        """Cancel what has not begun, and wait for what has."""
+        self._closed = True
+        for _ in self._threads:
+            self._tasks.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            self._run(*task)
+            del task  # an idle thread must not keep a buffer alive
+
+    def _run(self, future: Future[T], function: Callable[..., T], args: tuple[Any, ...]) -> None:
+        if self._closed:
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
