@@ -1,0 +1,211 @@
+"""Tells a checkpoint's format by its content and opens it, or says why there is nothing to open."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+import re
+from collections.abc import Sequence
+
+from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from jaxckpt.format.layout import MANIFEST, attempt_of_folder
+from jaxckpt.options import Options
+from jaxckpt.sources import names as known
+from jaxckpt.sources.base import Source
+from jaxckpt.sources.names import format_of, step_of
+from jaxckpt.sources.own import open_own
+from jaxckpt.sources.untrusted import HEAD_BYTES, file_kind, refuse_impostor
+from jaxckpt.storage.base import Store
+from jaxckpt.storage.locate import open_store
+from jaxckpt.text import printable
+
+__all__ = ["format_of", "open_source", "step_of"]
+
+# What to ask for where the storage cannot list.
+_PROBES = (
+    known.ORBAX_STEP,
+    known.ORBAX_TREE,
+    *known.SAFETENSORS_USUAL,
+    known.ORBAX_AGGREGATE,
+    f"default/{known.ORBAX_TREE}",
+    f"default/{known.ORBAX_AGGREGATE}",
+)
+_WEIGHT_FILES = (".msgpack", ".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".npz", ".h5", ".gguf")
+_FORMATS = "jaxckpt reads its own checkpoints, Orbax's, Flax msgpack files and safetensors."
+_INSIDE = re.compile(
+    r"(.*?)[/\\](?:manifest\.msgpack|_METADATA|_CHECKPOINT_METADATA|_sharding|manifest\.ocdbt"
+    r"|(?:data-[0-9a-f]{24}|ocdbt\.process_[^/\\]+)(?:[/\\].*)?)"
+)
+
+
+def open_source(store: Store, options: Options) -> Source:
+    """The checkpoint at `store`, in whichever format it is, with no array read yet."""
+    if (own := open_own(store, options)) is not None:
+        return own
+    _refuse_part(store, options)
+    head = store.read("", 0, HEAD_BYTES)
+    if head is not None and (source := _open_file(store, head, options)) is not None:
+        return source
+    listed = store.list(depth=2) if head is None or file_kind(head) == "html" else []
+    names = listed if listed is not None else [key for key in _PROBES if store.size(key) is not None]
+    found = format_of(names)
+    if found == "jaxckpt" and (own := open_own(store, options)) is not None:  # committed just now
+        return own
+    if names and known.is_orbax_temporary(_split(store.url)[1]):
+        raise _unfinished(store, "it still has Orbax's temporary name")
+    if found == "orbax":
+        from jaxckpt.sources.orbax.step import open_orbax
+
+        return open_orbax(store, listed, options)
+    if found == "safetensors":
+        from jaxckpt.sources.safetensors import open_safetensors
+
+        entries = known.safetensors_entries(names)
+        if len(entries) > 1:
+            raise CheckpointNotFoundError(
+                f"{_at(store)} holds several safetensors checkpoints: {_some(entries)}. Pass the path of one."
+            )
+        return open_safetensors(store, entries[0], options)
+    if found == "jaxckpt":
+        raise CorruptCheckpointError(
+            f"{printable(store.where(MANIFEST))} is listed but cannot be opened. It may be a link to nothing."
+        )
+    # A server answers for a folder with a page, which is no damaged file.
+    if head is not None and not (listed is None and file_kind(head) == "html"):
+        refuse_impostor(store, "", head)
+        raise CorruptCheckpointError(f"{_at(store)} is not in a known format. {_FORMATS}")
+    raise _why_none(store, names, options)
+
+
+def _open_file(store: Store, head: bytes, options: Options) -> Source | None:
+    kind = file_kind(head)
+    if kind == "safetensors":
+        from jaxckpt.sources.safetensors import open_safetensors
+
+        return open_safetensors(store, "", options)
+    folder, name = _split(store.url)
+    if kind == "json" and name.endswith(".index.json"):
+        from jaxckpt.sources.safetensors import open_safetensors
+
+        return open_safetensors(open_store(folder, options), name, options)
+    if kind == "msgpack":
+        from jaxckpt.sources.flax_msgpack import open_flax
+
+        return open_flax(store, options)
+    return None
+
+
+def _refuse_part(store: Store, options: Options) -> None:
+    """Raise if the path is one of a checkpoint's own files or folders."""
+    if not (inside := _INSIDE.fullmatch(store.url.rstrip("/"))):
+        return
+    folder = open_store(inside[1] or "/", options)
+    if any(folder.size(key) is not None for key in (MANIFEST, known.ORBAX_TREE, known.ORBAX_STEP)):
+        raise CheckpointNotFoundError(
+            f"{_at(store)} is only a part of a checkpoint. Pass the checkpoint's folder, {_at(folder)}."
+        )
+
+
+def _why_none(store: Store, names: Sequence[str], options: Options) -> CheckpointError:
+    children: dict[str, list[str]] = {}
+    for name in names:
+        child, slash, below = name.partition("/")
+        if not child.startswith("."):
+            children.setdefault(child + slash, []).append(below)
+    if any(attempt_of_folder(child) for child in children if child.endswith("/")):
+        return _unfinished(store, f"it has data but no {MANIFEST}")
+    if any(map(known.is_safetensors_shard, children)):
+        return _unfinished(
+            store, "it has parts of a safetensors checkpoint but no model.safetensors.index.json"
+        )
+    if any(child.startswith("ocdbt.process_") for child in children):
+        return _unfinished(store, f"it has Orbax's data but no {known.ORBAX_TREE}")
+
+    steps = sorted(
+        (step, child.rstrip("/"))
+        for child, below in children.items()
+        if (step := step_of(child)) is not None and _may_be_committed(child, below)
+    )
+    if steps:
+        latest = steps[-1][1]
+        manager = ' or use CheckpointManager(directory).load("latest")' if latest + "/" in children else ""
+        return CheckpointNotFoundError(
+            f"{_at(store)} is a run directory, not one checkpoint. Its steps are "
+            f"{_some([str(step) for step, _ in steps])}.\n"
+            f"Pass one of them, such as {printable(store.where(latest))}{manager}."
+        )
+    if inner := [child.rstrip("/") for child, below in children.items() if format_of(below)]:
+        return CheckpointNotFoundError(
+            f"{_at(store)} is not a checkpoint, but holds some: {_some(inner)}. Pass the path of one."
+        )
+    if begun := [c for c in children if known.is_orbax_temporary(c) or step_of(c) is not None]:
+        return _unfinished(store, f"nothing in it is committed ({_some(begun)})")
+    if files := [child for child in children if child.endswith(_WEIGHT_FILES)]:
+        if any(file.endswith(".msgpack") for file in files):
+            return CheckpointNotFoundError(
+                f"{_at(store)} is not a checkpoint, but holds {_some(files)}. Pass the path of the file."
+            )
+        refuse_impostor(store, files[0], store.read(files[0], 0, HEAD_BYTES) or b"")
+    if children:
+        return CheckpointNotFoundError(
+            f"There is no checkpoint in {_at(store)}, which holds {_some(list(children))}. {_FORMATS}"
+        )
+    return _nothing_there(store, options)
+
+
+def _may_be_committed(child: str, below: Sequence[str]) -> bool:
+    """Whether a step is whole, as far as one level shows. Flax's steps are files, old Orbax's only items."""
+    if not child.endswith("/") or format_of(below):
+        return True
+    return any(
+        n.endswith("/") and not attempt_of_folder(n) and not known.is_orbax_temporary(n) for n in below
+    )
+
+
+def _nothing_there(store: Store, options: Options) -> CheckpointError:
+    folder, name = _split(store.url)
+    beside: list[str] = []
+    if folder and name:
+        # The hint is a courtesy, and the folder above may be closed to this user.
+        with contextlib.suppress(CheckpointError, ValueError):
+            beside = [other.rstrip("/") for other in open_store(folder, options).list(depth=1) or ()]
+    if any(other.startswith(f"{name}.") and known.is_orbax_temporary(other) for other in beside):
+        return _unfinished(store, "there is only Orbax's temporary folder beside it")
+    if name in beside:
+        return CheckpointNotFoundError(f"There is no checkpoint at {_at(store)}: it is empty.")
+    if (step := step_of(name)) is not None:
+        steps = sorted((abs(n - step), other) for other in beside if (n := step_of(other)) is not None)
+        near = [other for _, other in steps[:3]]
+    else:
+        near = difflib.get_close_matches(name, beside[:10_000])
+    hint = f"Did you mean {' or '.join(map(printable, near))}?" if near else "Check the path."
+    return CheckpointNotFoundError(f"There is no checkpoint at {_at(store)}. {hint}")
+
+
+def _unfinished(store: Store, sign: str) -> CheckpointError:
+    return CheckpointNotFoundError(
+        f"{_at(store)} is an unfinished save: {sign}. The save or copy is still running, or was cut short.\n"
+        "Wait for it, copy it again, or use an earlier checkpoint."
+    )
+
+
+def _split(url: str) -> tuple[str, str]:
+    """The folder above a path or URL ("" at the top of a bucket or server), and the last name."""
+    if "://" not in url:
+        return os.path.split(url)
+    folder, _, name = (
+        url.partition("?")[0].rstrip("/").rpartition("/")
+        if url.startswith("http")
+        else (url.rstrip("/").rpartition("/"))
+    )
+    return ("", name) if folder.endswith(":/") else (folder, name)
+
+
+def _at(store: Store) -> str:
+    return printable(store.url)
+
+
+def _some(names: Sequence[str]) -> str:
+    shown = names if len(names) <= 12 else [*names[:3], f"... ({len(names) - 9} more)", *names[-6:]]
+    return ", ".join(map(printable, shown))

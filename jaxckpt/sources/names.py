@@ -1,0 +1,73 @@
+"""What the names in a folder say about the checkpoint in it. No file is read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from jaxckpt.format.layout import MANIFEST
+
+ORBAX_STEP = "_CHECKPOINT_METADATA"
+ORBAX_TREE = "_METADATA"
+ORBAX_AGGREGATE = "checkpoint"
+SAFETENSORS_USUAL = ("model.safetensors", "model.safetensors.index.json")
+
+_STEP = re.compile(r"(?:[^./][^/]*_)?([0-9]{1,19})/?")
+_SHARD = re.compile(r".*-[0-9]+-of-[0-9]+\.safetensors")
+
+
+def format_of(names: Sequence[str]) -> str | None:
+    """The format of the checkpoint committed in a folder, from its `Store.list(depth=2)`, or None."""
+    present = set(names)
+    if MANIFEST in present:
+        return "jaxckpt"
+    if ORBAX_STEP in present or holds_orbax_tree(present):
+        return "orbax"
+    if safetensors_entries(names):
+        return "safetensors"
+    # Old Orbax steps have no file of their own, so only their items tell them from a folder of checkpoints.
+    for name in names:
+        item, _, file = name.partition("/")
+        if file in (ORBAX_TREE, ORBAX_AGGREGATE) and _is_item(item, present):
+            return "orbax"
+    return None
+
+
+def step_of(name: str) -> int | None:
+    """The step in a name such as "3", "0003" or "checkpoint_3", or None. Temporary names hold none."""
+    found = _STEP.fullmatch(name)
+    return int(found[1]) if found and not is_orbax_temporary(name) else None
+
+
+def is_orbax_temporary(name: str) -> bool:
+    return ".orbax-checkpoint-tmp" in name or name.rstrip("/").endswith(".partial_save")
+
+
+def is_safetensors_shard(name: str) -> bool:
+    return _SHARD.fullmatch(name) is not None
+
+
+def holds_orbax_tree(present: set[str], folder: str = "") -> bool:
+    """Whether `folder` ("" or a name ending with `/`) has the files of one Orbax tree."""
+    if folder + ORBAX_TREE in present:
+        return True
+    # TensorFlow also writes a file named "checkpoint", beside its `.index` files.
+    return folder + ORBAX_AGGREGATE in present and not any(
+        name.startswith(folder) and name.endswith(".index") for name in present
+    )
+
+
+def safetensors_entries(names: Sequence[str]) -> list[str]:
+    """The files that could each stand for the folder: the usual name, else indexes, else unsplit files."""
+    files = [name for name in names if "/" not in name and not name.startswith(".")]
+    return (
+        [name for name in SAFETENSORS_USUAL if name in files][:1]
+        or [name for name in files if name.endswith(".safetensors.index.json")]
+        or [name for name in files if name.endswith(".safetensors") and not is_safetensors_shard(name)]
+    )
+
+
+def _is_item(name: str, present: set[str]) -> bool:
+    if name.startswith(".") or is_orbax_temporary(name) or step_of(name) is not None:
+        return False
+    return f"{name}/{ORBAX_STEP}" not in present and holds_orbax_tree(present, name + "/")

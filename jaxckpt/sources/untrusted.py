@@ -1,0 +1,175 @@
+"""The checks that the readers of other libraries' files share."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxckpt.errors import CheckpointError, CorruptCheckpointError
+from jaxckpt.format import limits
+from jaxckpt.format.nodes import Branch, Node, Value
+from jaxckpt.storage.base import Store
+from jaxckpt.text import printable
+
+T = TypeVar("T")
+
+HEAD_BYTES = 64
+_AGAIN = "Copy or download it again from its origin."
+_NEVER_OPENED = (
+    "jaxckpt never opens pickles, because that can run any code. If you trust the file, load it with the "
+    "library that wrote it, and save the result with jaxckpt.save or as safetensors."
+)
+_IMPOSTORS = {
+    "empty": f"is empty, as after an interrupted download. {_AGAIN}",
+    "lfs": "is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
+    "pickle": f"is a pickle. {_NEVER_OPENED}",
+    "zip": f"is a zip archive, as torch.save (with a pickle inside) and numpy.savez write. {_NEVER_OPENED}",
+    "html": f"is a web page, probably an error or a login page saved in place of the data. {_AGAIN}",
+}
+
+
+class Malformed(Exception):
+    """What is wrong with a file, reading like "is truncated". `parsing` adds the file and the remedy."""
+
+
+def file_kind(head: bytes) -> str | None:
+    """What a file is, by its first `HEAD_BYTES`."""
+    if not head:
+        return "empty"
+    # First, because the length of a safetensors header can begin with any byte.
+    if head[4:9] == b"\0\0\0\0{":
+        return "safetensors"
+    if head.startswith(b"version https://git-lfs"):
+        return "lfs"
+    if head.startswith(b"PK\x03\x04"):
+        return "zip"
+    if head[0] == 0x80 and head[1:2] in (b"\2", b"\3", b"\4", b"\5"):
+        return "pickle"
+    if head.startswith((b"(dp0\n", b"(lp0\n", b"}q\0", b"]q\0", b"ccopy_reg\n", b"ccollections\n")):
+        return "pickle"
+    if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "html"
+    if head.lstrip().startswith(b"{"):
+        return "json"
+    if head.startswith((b"\x89HDF", b"\x89PNG", b"\x93NUMPY")):
+        return None
+    # A map, a list, or one of Flax's arrays.
+    if 0x80 <= head[0] <= 0x9F or 0xDC <= head[0] <= 0xDF or head[0] in (0xC7, 0xC8, 0xC9, 0xD7, 0xD8):
+        return "msgpack"
+    return None
+
+
+def refuse_impostor(store: Store, key: str, head: bytes) -> None:
+    """Raise if the file is one of the things that people have in place of a checkpoint."""
+    if cause := _IMPOSTORS.get(file_kind(head) or ""):
+        raise CorruptCheckpointError(f"{printable(store.where(key))} {cause}")
+
+
+@contextlib.contextmanager
+def parsing(store: Store, key: str) -> Iterator[None]:
+    """Turn whatever goes wrong in making sense of a file into an error that names it."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Malformed as error:
+        problem = str(error)
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, struct.error) as error:
+        problem = f"is malformed ({type(error).__name__}: {str(error)[:200]})"
+    else:
+        return
+    refuse_impostor(store, key, store.read(key, 0, HEAD_BYTES) or b"?")
+    raise CorruptCheckpointError(f"{printable(store.where(key))} {printable(problem)}.\n{_AGAIN}")
+
+
+def truncated(size: int, needed: int) -> Malformed:
+    return Malformed(
+        f"is truncated, as after an interrupted download: it has {size:,} bytes and needs at least {needed:,}"
+    )
+
+
+def brief(value: object) -> str:
+    """A value from a file, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 200 else text[:200] + "..."
+
+
+def expect(value: Any, kind: type[T], what: str) -> T:
+    if type(value) is not kind:
+        raise Malformed(f"has {brief(value)} for {what}, where a {kind.__name__} belongs")
+    return value
+
+
+def read_whole(store: Store, key: str) -> bytes | None:
+    """A file of metadata, or None if there is none. Its size is asked for only if it is large."""
+    data = store.read(key, 0, 2**24)
+    if data is None or len(data) < 2**24:
+        return data
+    size = store.size(key) or 0
+    if size > limits.MANIFEST_BYTES:
+        with parsing(store, key):
+            raise Malformed(f"has {size:,} bytes, over the limit of {limits.MANIFEST_BYTES:,} for metadata")
+    return store.read(key, 0, size)
+
+
+def read_object(store: Store, key: str) -> dict[str, Any] | None:
+    """The JSON object in a file, or None if there is no such file."""
+    data = read_whole(store, key)
+    with parsing(store, key):
+        return None if data is None else expect(parse_json(data), dict, "its content")
+
+
+def parse_json(data: bytes | str) -> Any:
+    try:
+        return json.loads(data if isinstance(data, str) else data.decode())
+    except ValueError as error:
+        raise Malformed(f"is truncated or is not JSON ({error})") from None
+
+
+def json_node(value: Any, depth: int = 0) -> Node:
+    """A JSON value as a tree."""
+    check_depth(depth)
+    if isinstance(value, dict):
+        return Branch("dict", tuple(value), tuple(json_node(v, depth + 1) for v in value.values()))
+    if isinstance(value, list):
+        return Branch("list", tuple(range(len(value))), tuple(json_node(v, depth + 1) for v in value))
+    return Value(value)
+
+
+def check_depth(depth: int) -> None:
+    if depth > limits.NESTING:
+        raise Malformed(f"nests deeper than the limit of {limits.NESTING} levels")
+
+
+def check_count(leaves: int) -> None:
+    if leaves > limits.LEAVES:
+        raise Malformed(f"has more than the limit of {limits.LEAVES:,} leaves")
+
+
+def checked_shape(shape: Any, dtype: np.dtype[Any], what: str) -> tuple[int, ...]:
+    """`shape` as a tuple, if an array can have it."""
+    if type(shape) is not list or not all(type(n) is int and n >= 0 for n in shape):
+        raise Malformed(f"has {brief(shape)} for the shape of {what}")
+    # Zeros count as ones, or a zero-size array could have extents that NumPy overflows on.
+    if len(shape) > limits.RANK or math.prod([n or 1 for n in shape]) * dtype.itemsize > limits.ARRAY_BYTES:
+        raise Malformed(
+            f"gives {what} the shape {brief(shape)}, over the limit of {limits.RANK} axes "
+            f"or {limits.ARRAY_BYTES:,} bytes"
+        )
+    return tuple(shape)
+
+
+def inside(key: str) -> str:
+    """`key`, which a file named, if it stays below the folder that it is relative to."""
+    names = key.replace("\\", "/").split("/")
+    if "\0" in key or key[1:3] in (":/", ":\\") or any(name in ("", ".", "..") for name in names):
+        raise Malformed(f"names {brief(key)}, which is not a path inside the checkpoint")
+    if len(key) > 2048 or any(len(name.encode()) > 255 for name in names):
+        raise Malformed(f"names {brief(key)}, which is too long for a file")
+    return key
