@@ -8,11 +8,19 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.errors import CorruptCheckpointError
+from jaxckpt.errors import CorruptCheckpointError, StorageError
 from jaxckpt.text import printable
 
 T_co = TypeVar("T_co", covariant=True)
 Bytes = npt.NDArray[np.uint8]
+
+
+class NotDurableError(StorageError):
+    """`Store.publish` took effect, but could not be made to survive a loss of power."""
+
+
+class InDoubtError(StorageError):
+    """`Store.publish` got no clear answer. Its request may have been applied, or may yet be."""
 
 
 class Write(NamedTuple):
@@ -117,8 +125,11 @@ class Store(Protocol):
         `staging` is a key that may be used for a temporary file.
         """
 
-    def delete(self, keys: Sequence[str]) -> None:
-        """Remove files in order, and folders (ending with `/`) if they are empty. Missing ones are ignored."""
+    def delete(self, keys: Sequence[str], *, ordered: bool = True) -> None:
+        """Remove files in order, and folders (ending with `/`) if they are empty. Missing ones are ignored.
+
+        "/" is the store's own folder. With `ordered=False` a bucket removes many files at once.
+        """
 
     def kvstore(self, key: str = "") -> dict[str, Any]:
         """A tensorstore spec for the folder at `key`, for formats that only tensorstore reads."""

@@ -31,15 +31,24 @@ _REMEDIES = {
 }
 
 
-def storage_error(error: OSError, where: str, action: str) -> StorageError:
+def storage_error(
+    error: OSError, where: str, action: str, kind: type[StorageError] = StorageError
+) -> StorageError:
     """The error for failing to `action` (such as "write") the file at `where`."""
-    cause = os.strerror(error.errno) if error.errno else printable(str(error)).rstrip(".")
+    cause = os.strerror(error.errno) if error.errno else str(error)
     remedy = _REMEDIES.get(error.errno or 0, "Check the storage, and try again.")
-    return failure(where, action, cause, remedy, error.errno)
+    return failure(where, action, cause, remedy, error.errno, kind)
 
 
-def failure(where: str, action: str, cause: str, remedy: str, code: int | None = None) -> StorageError:
+def failure(
+    where: str,
+    action: str,
+    cause: str,
+    remedy: str,
+    code: int | None = None,
+    kind: type[StorageError] = StorageError,
+) -> StorageError:
     """A `StorageError` in the form that they all have."""
-    error = StorageError(f"Could not {action} {printable(where)}: {cause}.\n{remedy}")
+    error = kind(f"Could not {action} {printable(where)}: {printable(cause).rstrip('.')}.\n{remedy}")
     error.errno = code  # set apart, since OSError would print "[Errno n]" if it also had a strerror
     return error

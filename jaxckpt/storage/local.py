@@ -1,0 +1,226 @@
+"""A folder on a local or network filesystem."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxckpt.options import Options
+from jaxckpt.storage.base import NotDurableError, Queue
+from jaxckpt.storage.failures import storage_error
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMLINK, errno.EINVAL}
+_NO_FOLDER_SYNC = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_NOT_OURS_TO_SYNC = {errno.EACCES, errno.EPERM, errno.EROFS}
+_FOLDER_STAYS = {errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY}
+
+
+@dataclass(frozen=True)
+class LocalStore:
+    """A `Store` at an absolute path. Only its queue depends on the engine."""
+
+    url: str
+    engine: str
+    options: Options
+
+    def child(self, key: str) -> LocalStore:
+        return LocalStore(self.where(key), self.engine, self.options)
+
+    def where(self, key: str) -> str:
+        key = key.strip("/")
+        return os.path.join(self.url, key.replace("/", os.sep)) if key else self.url
+
+    def size(self, key: str) -> int | None:
+        path = self.where(key)
+        with _failing(path, "read"), contextlib.suppress(*_ABSENT):
+            status = os.stat(path)
+            if stat.S_ISREG(status.st_mode):
+                return status.st_size
+        return None
+
+    def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
+        if self.size(key) is None:  # a FIFO or a device is no file, and could block for ever
+            return None
+        path = self.where(key)
+        with _failing(path, "read"), contextlib.suppress(*_ABSENT), open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size  # of the file that is open, in case it was just replaced
+            stop = size if stop is None else min(stop, size)
+            if start >= stop:
+                return b""
+            file.seek(start)
+            return file.read(stop - start)
+        return None
+
+    def list(self, key: str = "", depth: int | None = None) -> Sequence[str]:
+        top = self.where(key)
+        names = []
+        folders = [("", 1)]
+        while folders:
+            folder, level = folders.pop()
+            path = os.path.join(top, folder) if folder else top
+            with _failing(path, "list"), contextlib.suppress(*_ABSENT), os.scandir(path) as entries:
+                for entry in entries:
+                    link = entry.is_symlink()
+                    if not (os.path.isdir(entry) if link else entry.is_dir()):
+                        names.append(folder + entry.name)
+                        continue
+                    names.append(f"{folder}{entry.name}/")
+                    if not link if depth is None else level < depth:
+                        folders.append((names[-1], level + 1))
+        return sorted(names)
+
+    def queue(self) -> Queue:
+        if self.engine == "native":
+            from jaxckpt.storage.native import NativeQueue
+
+            return NativeQueue(self, self.url, self.options)
+        from jaxckpt.storage.driver import FileDriver
+        from jaxckpt.storage.tensorstore_queue import TensorstoreQueue
+
+        return TensorstoreQueue(self, FileDriver(self, self.options), self.options)
+
+    def sync(self, keys: Sequence[str]) -> None:
+        folders = {""}
+        for key in keys:
+            while (key := key.rpartition("/")[0]) not in folders:
+                folders.add(key)
+        paths = [self.where(folder) for folder in sorted(folders, reverse=True)]
+        if self.engine == "native":
+            from jaxckpt.storage.native import sync_folders
+
+            sync_folders(paths)
+        else:
+            for path in paths:
+                with _failing(path, "sync"):
+                    _sync_folder(path)
+        _sync_ancestors(self.url)
+
+    def publish(self, key: str, data: bytes, *, staging: str, replace: bool) -> bool:
+        path, staged = self.where(key), self.where(staging)
+        folder = os.path.dirname(path)
+        new = [name for name in {folder, os.path.dirname(staged)} if not os.path.isdir(name)]
+        try:
+            with _failing(staged, "write"):
+                for name in new:
+                    os.makedirs(name, exist_ok=True)
+                _write_synced(staged, data)
+            if new:
+                _sync_ancestors(folder)
+            with _failing(path, "write"):
+                if replace:
+                    os.replace(staged, path)
+                elif not _create(staged, path):
+                    return False
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(staged)
+        try:
+            _sync_folder(folder)
+        except OSError as error:
+            raise storage_error(error, folder, "sync", NotDurableError) from error
+        return True
+
+    def delete(self, keys: Sequence[str], *, ordered: bool = True) -> None:
+        @functools.cache
+        def inside(folder: str) -> bool:
+            return not folder or (
+                os.path.basename(folder) != ".."
+                and inside(folder.rpartition("/")[0])
+                and not os.path.islink(self.where(folder))
+            )
+
+        for key in keys:
+            if not inside(key.strip("/").rpartition("/")[0]):
+                continue
+            path = self.where(key)
+            with _failing(path, "delete"), contextlib.suppress(*_ABSENT):
+                if key.endswith("/"):
+                    _remove_if_empty(path)
+                else:
+                    os.unlink(path)
+
+    def kvstore(self, key: str = "") -> dict[str, Any]:
+        # tensorstore refuses a path with ".." in it.
+        return {"driver": "file", "path": os.path.join(os.path.realpath(self.where(key)), "")}
+
+
+@contextlib.contextmanager
+def _failing(path: str, action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise storage_error(error, path, action) from error
+
+
+def _write_synced(path: str, data: bytes) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)  # one left by a crash may be a hard link to the published file
+    with open(path, "xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _create(staged: str, path: str) -> bool:
+    """Give the staged file the name `path`, unless that is taken."""
+    try:
+        os.link(staged, path)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        try:
+            os.lstat(path)
+        except FileNotFoundError:
+            os.replace(staged, path)
+        else:
+            return False
+    return True
+
+
+def _remove_if_empty(path: str) -> None:
+    try:
+        os.rmdir(path)
+    except OSError as error:
+        # Permission is checked before emptiness, so a full folder can give either error.
+        if error.errno not in _FOLDER_STAYS and not os.path.islink(path) and not os.listdir(path):
+            raise
+
+
+def _sync_folder(path: str | Path) -> None:
+    if os.name == "nt":  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_FOLDER_SYNC:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _sync_ancestors(path: str) -> None:
+    """Sync the folders above `path` on its filesystem.
+
+    Any of them may be new, made by this process, another, or a save that crashed, and an unchanged one is cheap.
+    """
+    with _failing(path, "sync"):
+        device = os.stat(path).st_dev
+    for folder in Path(os.path.realpath(path)).parents:
+        try:
+            if os.stat(folder).st_dev != device:
+                return
+            _sync_folder(folder)
+        except OSError as error:
+            if error.errno not in _NOT_OURS_TO_SYNC:
+                raise storage_error(error, str(folder), "sync") from error

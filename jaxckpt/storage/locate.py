@@ -1,0 +1,86 @@
+"""From the path or URL that a user gives to the store that serves it."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from pathlib import PurePath
+from urllib.parse import unquote
+
+from jaxckpt.options import Options
+from jaxckpt.storage.base import Store
+from jaxckpt.storage.local import LocalStore
+from jaxckpt.text import printable
+
+_REMOTE = ("s3", "gs", "http", "https")
+_URL = re.compile(r"([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
+_MANGLED = re.compile(rf"({'|'.join(_REMOTE)}):[/\\](?!/)", re.IGNORECASE)
+
+
+def open_store(path: str | os.PathLike[str], options: Options) -> Store:
+    """The store at `path`, which need not exist. The storage is not touched."""
+    text = _text(path)
+    if mangled := _MANGLED.match(text):
+        raise ValueError(
+            f"The path starts with {mangled[0]}, which is what pathlib.Path makes of {mangled[1]}://. "
+            "Pass a URL as a str, or put ./ before the name of a local folder."
+        )
+    url = _URL.fullmatch(text)
+    if url is None:
+        return _local(os.path.expanduser(text), options)
+    scheme, rest = url[1].lower(), url[2]
+    if scheme == "file":
+        return _local(_path_of_file_url(rest), options)
+    if scheme not in _REMOTE:
+        raise ValueError(
+            f"jaxckpt does not know {scheme}:// URLs. Use a local path, file://, s3://, gs:// or http(s)://."
+        )
+    if options.engine == "native":
+        raise ValueError(f'The native engine serves only local paths, not {scheme}://. Use engine="auto".')
+    from jaxckpt.storage.remote import open_remote
+
+    return open_remote(scheme, rest, options)
+
+
+def _text(path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a PathLike, not a {type(path).__name__}.")
+    # Some cloud path classes download the file when they are asked for `__fspath__`.
+    text = str(path) if _URL.fullmatch(str(path)) else os.fsdecode(path)
+    if not text:
+        raise ValueError('path is empty. For the current directory, pass ".".')
+    if "\0" in text:
+        raise ValueError(f"path holds a null character: {printable(text)}")
+    return text
+
+
+def _path_of_file_url(rest: str) -> str:
+    host, slash, path = rest.partition("/")
+    if host not in ("", "localhost") or not slash:
+        raise ValueError(
+            f"file://{printable(rest)} is not a path on this host. Write file:///absolute/path, or a plain path."
+        )
+    path = unquote(path, errors="surrogateescape")
+    return path if os.path.splitdrive(path)[0] else f"/{path}"
+
+
+def _local(path: str, options: Options) -> Store:
+    engine = "tensorstore"
+    if options.engine != "tensorstore":
+        from jaxckpt.storage.native import available
+
+        if available():
+            engine = "native"
+        elif options.engine == "native":
+            raise ValueError(
+                'The native engine is not built. Install a C compiler and reinstall jaxckpt, or use engine="auto".'
+            )
+    return LocalStore(_absolute(path), engine, options)
+
+
+def _absolute(path: str) -> str:
+    # After a name, which may be a symbolic link, only the filesystem knows where ".." leads.
+    if ".." in itertools.dropwhile("..".__eq__, PurePath(path).parts):
+        return str(PurePath(path) if os.path.isabs(path) else PurePath(os.getcwd(), path))
+    return os.path.abspath(path)

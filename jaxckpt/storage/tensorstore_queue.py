@@ -1,0 +1,186 @@
+"""The tensorstore engine's queue: threads that checksum, scatter, and make one request each at a time."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from jaxckpt import memory
+from jaxckpt.format.checksums import BLOCK, block_crcs
+from jaxckpt.options import Options
+from jaxckpt.storage.base import Bytes, Pending, Read, Store, Write, damaged
+from jaxckpt.storage.driver import Driver
+from jaxckpt.storage.scatter import Piece, Request, plan_requests, scatter
+from jaxckpt.workers import Workers
+
+T = TypeVar("T")
+_COPIES = 2  # of a request's bytes: one is tensorstore's and one is Python's
+
+
+class TensorstoreQueue:
+    """A `Queue` over any `Driver`. tensorstore is imported by the first job, off the caller's thread."""
+
+    def __init__(self, store: Store, driver: Driver, options: Options) -> None:
+        self.moved = 0
+        self._store = store
+        self._driver = driver
+        self._counting = threading.Lock()
+        self._room = _Room(memory.window(options))
+        self._closed = False
+        self._workers = Workers(driver.threads)
+
+    def write(self, jobs: Sequence[Write]) -> Pending[list[bytes]]:
+        crcs = [b""] * len(jobs)
+        sizes = [sum(memoryview(part).nbytes for part in job.parts) for job in jobs]  # type: ignore[arg-type]
+
+        def write_file(task: tuple[int, Write]) -> None:
+            index, job = task
+            crcs[index] = b"".join(map(block_crcs, job.parts))
+            self._driver.put(job.key, job.parts)
+            self._count(sizes[index])
+
+        return self._start(write_file, list(zip(sizes, enumerate(jobs))), crcs)
+
+    def read(self, jobs: Sequence[Read]) -> Pending[None]:
+        # Under a tight limit, smaller requests keep several in flight.
+        size = min(self._driver.request_size, self._room.size // (4 * _COPIES))
+        requests = plan_requests(jobs, size, self._driver.gap)
+        return self._start(self._fetch, [(each.stop - each.start, each) for each in requests], None)
+
+    def close(self) -> None:
+        self._closed = True
+        self._driver.close()
+        self._workers.close()
+
+    def _start(self, function: Callable[[Any], None], tasks: list[tuple[int, Any]], value: T) -> Pending[T]:
+        batch = _Batch(tasks, value)
+        if self._closed:
+            batch.fail(CancelledError())
+        for _ in range(min(len(tasks), self._driver.threads)):
+            self._workers.submit(self._drain, batch, function).add_done_callback(batch.dropped)
+        return batch
+
+    def _drain(self, batch: _Batch[Any], function: Callable[[Any], None]) -> None:
+        while task := batch.take():
+            try:
+                with self._room.holding(_COPIES * task[0]):
+                    if self._closed:
+                        raise CancelledError
+                    if not batch.failed:
+                        function(task[1])
+            except BaseException as error:
+                batch.fail(error)
+            del task  # whoever waits may free the buffers as soon as the batch is done
+            batch.finish()
+
+    def _fetch(self, request: Request) -> None:
+        key, start, stop, pieces = request
+        reply = self._driver.get(key, start, stop)
+        if reply is None:
+            raise damaged(self._store, key, pieces[0].job.leaf, "is missing")
+        if len(reply) == stop - start:
+            data = np.frombuffer(reply, np.uint8)
+            for piece in pieces:
+                self._deliver(piece, data[piece.start - start : piece.stop - start])
+            self._count(sum(piece.stop - piece.start for piece in pieces))
+        else:
+            size = self._store.size(key) or 0
+            job = next((piece for piece in pieces if piece.stop > size), pieces[0]).job
+            problem = f"is cut short: it has {size} bytes, and needs at least {job.offset + job.length}"
+            raise damaged(self._store, key, job.leaf, problem)
+
+    def _deliver(self, piece: Piece, data: Bytes) -> None:
+        job = piece.job
+        skipped = piece.start - job.offset
+        if job.crcs is not None:
+            found = block_crcs(data)
+            wanted = job.crcs[4 * (skipped // BLOCK) :][: len(found)]
+            if found != wanted:
+                block = next(i // 4 for i in range(len(found)) if found[i : i + 1] != wanted[i : i + 1])
+                problem = f"fails its checksum in the block at byte {piece.start + block * BLOCK}"
+                raise damaged(self._store, job.key, job.leaf, problem)
+        for copy in job.copies:
+            scatter(data, copy.destination, copy.offset - skipped, copy.strides)
+
+    def _count(self, nbytes: int) -> None:
+        with self._counting:
+            self.moved += nbytes
+
+
+class _Batch(Generic[T]):
+    """The tasks of one call. After a failure no more begin, and it is raised once those that had begun end."""
+
+    def __init__(self, tasks: list[tuple[int, Any]], value: T) -> None:
+        self._waiting = collections.deque(tasks)
+        self._running = 0
+        self._value = value
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
+    def take(self) -> tuple[int, Any] | None:
+        with self._changed:
+            if not self._waiting:
+                return None
+            self._running += 1
+            return self._waiting.popleft()
+
+    def finish(self) -> None:
+        with self._changed:
+            self._running -= 1
+            if self._done():
+                self._changed.notify_all()
+
+    def fail(self, error: BaseException) -> None:
+        with self._changed:
+            self._error = self._error or error
+            self._waiting.clear()
+            self._changed.notify_all()
+
+    def dropped(self, _: object) -> None:
+        """A thread has left the batch. Tasks remain only if the queue was closed before it came."""
+        with self._changed:
+            if self._waiting:
+                self.fail(CancelledError())
+
+    def result(self) -> T:
+        with self._changed:
+            while not self._changed.wait_for(self._done, 0.2):  # on Windows, Ctrl-C ends no wait
+                pass
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+    def _done(self) -> bool:
+        return not self._waiting and not self._running
+
+
+class _Room:
+    """Admits requests in turn while their bytes fit in `size`. A larger one goes alone."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._used = 0
+        self._turn = threading.Lock()
+        self._freed = threading.Condition()
+
+    @contextlib.contextmanager
+    def holding(self, nbytes: int) -> Iterator[None]:
+        with self._turn, self._freed:
+            self._freed.wait_for(lambda: not self._used or self._used + nbytes <= self.size)
+            self._used += nbytes
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._used -= nbytes
+                self._freed.notify()
