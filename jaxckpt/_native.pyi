@@ -1,0 +1,23 @@
+"""The extension module built from native/. Only jaxckpt.storage.native uses it."""
+
+from collections.abc import Sequence
+from typing import Any, NewType, final
+
+Ticket = NewType("Ticket", object)
+
+@final
+class Queue:
+    """Threads that run jobs on the files below `root`. Malformed jobs raise before any of their batch starts."""
+
+    def __new__(cls, root: str, threads: int, direct: int) -> Queue: ...
+    def write(self, jobs: Sequence[tuple[Any, ...]], /) -> Ticket: ...
+    def read(self, jobs: Sequence[tuple[Any, ...]], /) -> Ticket: ...
+    def sync(self, folders: Sequence[str], /) -> Ticket: ...
+    def wait(self, ticket: Ticket, /) -> tuple[int, int, int, Any]:
+        """The fields of `struct outcome` in native/pool.h, then the CRCs of a write or None."""
+
+    def moved(self) -> int: ...
+    def close(self) -> None: ...
+
+def crc32c_by_variant(data: Any, start: int = 0, /) -> dict[str, int]:
+    """The CRC of `data` by each variant that this CPU runs. The engine uses the first."""

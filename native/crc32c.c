@@ -1,0 +1,176 @@
+// CRC32C, by the fastest means that the CPU has.
+//
+// A CRC is a polynomial over GF(2) modulo the Castagnoli polynomial, held with x^0 in the top bit.
+// Appending n zero bits multiplies it by x^n. Every table and constant below follows from that.
+#include "crc32c.h"
+
+#include <pthread.h>
+#include <string.h>
+
+#define POLYNOMIAL 0x82f63b78u
+#define ONE 0x80000000u
+
+static uint32_t times_x_to(uint32_t value, unsigned power) {
+    while (power--) value = (value >> 1) ^ (value & 1 ? POLYNOMIAL : 0);
+    return value;
+}
+
+// Portable: eight table look-ups for eight bytes.
+
+static uint32_t by_byte[8][256];
+
+static uint32_t portable(uint32_t crc, const uint8_t *data, size_t size) {
+    crc = ~crc;
+    for (; size >= 8; data += 8, size -= 8)
+        crc = by_byte[7][data[0] ^ (crc & 255)] ^ by_byte[6][data[1] ^ (crc >> 8 & 255)] ^
+              by_byte[5][data[2] ^ (crc >> 16 & 255)] ^ by_byte[4][data[3] ^ (crc >> 24)] ^
+              by_byte[3][data[4]] ^ by_byte[2][data[5]] ^ by_byte[1][data[6]] ^ by_byte[0][data[7]];
+    for (; size; size--) crc = by_byte[0][*data++ ^ (crc & 255)] ^ (crc >> 8);
+    return ~crc;
+}
+
+static void prepare_portable(void) {
+    for (unsigned row = 0; row < 8; row++)
+        for (unsigned byte = 0; byte < 256; byte++) by_byte[row][byte] = times_x_to(byte, 8 * (row + 1));
+}
+
+// The CPU's CRC instruction.
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#define INSTRUCTION "sse4.2"
+#define WITH_INSTRUCTION __attribute__((target("sse4.2")))
+#define has_instruction() __builtin_cpu_supports("sse4.2")
+#define add_word(crc, word) ((uint32_t)_mm_crc32_u64(crc, word))
+#define add_byte _mm_crc32_u8
+
+#elif defined(__AARCH64EL__) && (defined(__ARM_FEATURE_CRC32) || defined(__linux__))
+#define INSTRUCTION "armv8"
+#define WITH_INSTRUCTION
+#ifdef __ARM_FEATURE_CRC32
+#include <arm_acle.h>
+#define has_instruction() 1
+#define add_word __crc32cd
+#define add_byte __crc32cb
+#else
+#include <sys/auxv.h>
+#define has_instruction() (getauxval(AT_HWCAP) & HWCAP_CRC32)
+// In assembly, because compilers disagree on how to enable the intrinsics for a single function.
+static inline uint32_t add_word(uint32_t crc, uint64_t word) {
+    __asm__(".arch_extension crc\n\tcrc32cx %w0, %w0, %x1" : "+r"(crc) : "r"(word));
+    return crc;
+}
+static inline uint32_t add_byte(uint32_t crc, uint8_t byte) {
+    __asm__(".arch_extension crc\n\tcrc32cb %w0, %w0, %w1" : "+r"(crc) : "r"(byte));
+    return crc;
+}
+#endif
+#endif
+
+#ifdef INSTRUCTION
+#define STREAM 4096
+
+static uint32_t past_stream[32];  // what each bit of a CRC becomes after STREAM zero bytes
+
+static uint32_t skip_stream(uint32_t crc) {
+    uint32_t moved = 0;
+    for (unsigned bit = 0; bit < 32; bit++) moved ^= past_stream[bit] & -(crc >> bit & 1);
+    return moved;
+}
+
+static uint64_t word_at(const uint8_t *data) {
+    uint64_t word;
+    memcpy(&word, data, sizeof word);
+    return word;
+}
+
+// The instruction takes three cycles but can start every cycle, so three streams run side by side.
+WITH_INSTRUCTION static uint32_t three_streams(uint32_t crc, const uint8_t *data, size_t size) {
+    crc = ~crc;
+    for (; size >= 3 * STREAM; data += 3 * STREAM, size -= 3 * STREAM) {
+        uint32_t second = 0, third = 0;
+        for (size_t at = 0; at < STREAM; at += 8) {
+            crc = add_word(crc, word_at(data + at));
+            second = add_word(second, word_at(data + STREAM + at));
+            third = add_word(third, word_at(data + 2 * STREAM + at));
+        }
+        crc = skip_stream(skip_stream(crc) ^ second) ^ third;
+    }
+    for (; size >= 8; data += 8, size -= 8) crc = add_word(crc, word_at(data));
+    for (; size; size--) crc = add_byte(crc, *data++);
+    return ~crc;
+}
+
+static void prepare_streams(void) {
+    past_stream[31] = times_x_to(ONE, 8 * STREAM);
+    for (unsigned bit = 31; bit > 0; bit--) past_stream[bit - 1] = times_x_to(past_stream[bit], 1);
+}
+#endif
+
+// Carry-less multiplication, 256 bytes at a step.
+
+#if defined(__x86_64__) && !defined(__APPLE__) && (__GNUC__ >= 9 || __clang_major__ >= 9)
+#define WITH_FOLDING __attribute__((target("sse4.2,avx512f,vpclmulqdq")))
+
+static uint64_t past_256_bytes[2];
+
+WITH_FOLDING static inline __m512i fold(__m512i sum, __m512i factors, const uint8_t *next) {
+    return _mm512_ternarylogic_epi64(_mm512_clmulepi64_epi128(sum, factors, 0x00),
+                                     _mm512_clmulepi64_epi128(sum, factors, 0x11), _mm512_loadu_si512(next),
+                                     0x96);  // the XOR of all three
+}
+
+// Shrinks the data to 256 bytes that have the same CRC.
+WITH_FOLDING static uint32_t folding(uint32_t crc, const uint8_t *data, size_t size) {
+    if (size < 512) return three_streams(crc, data, size);
+    __m512i factors = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)past_256_bytes));
+    __m512i a = _mm512_xor_si512(_mm512_loadu_si512(data), _mm512_maskz_set1_epi32(1, (int)~crc));
+    __m512i b = _mm512_loadu_si512(data + 64);
+    __m512i c = _mm512_loadu_si512(data + 128);
+    __m512i d = _mm512_loadu_si512(data + 192);
+    for (data += 256, size -= 256; size >= 256; data += 256, size -= 256) {
+        a = fold(a, factors, data);
+        b = fold(b, factors, data + 64);
+        c = fold(c, factors, data + 128);
+        d = fold(d, factors, data + 192);
+    }
+    __m512i rest[] = {a, b, c, d};
+    return three_streams(three_streams(~0u, (const uint8_t *)rest, sizeof rest), data, size);
+}
+
+static void prepare_folding(void) {
+    // One factor for each half of a 128-bit lane. A product of reflected values gains a factor of x.
+    past_256_bytes[0] = times_x_to(ONE, 8 * 256 + 32 - 1);
+    past_256_bytes[1] = times_x_to(ONE, 8 * 256 - 32 - 1);
+}
+#endif
+
+static struct crc32c_variant variants[4];
+
+static void choose(void) {
+    struct crc32c_variant *next = variants;
+#ifdef WITH_FOLDING
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
+        prepare_folding();
+        *next++ = (struct crc32c_variant){"vpclmulqdq", folding};
+    }
+#endif
+#ifdef INSTRUCTION
+    if (has_instruction()) {
+        prepare_streams();
+        *next++ = (struct crc32c_variant){INSTRUCTION, three_streams};
+    }
+#endif
+    prepare_portable();
+    *next = (struct crc32c_variant){"portable", portable};
+}
+
+const struct crc32c_variant *crc32c_variants(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, choose);
+    return variants;
+}
+
+uint32_t crc32c(uint32_t crc, const uint8_t *data, size_t size) {
+    return crc32c_variants()->run(crc, data, size);
+}

@@ -1,0 +1,87 @@
+// What differs between systems and filesystems: syncing, direct I/O and the page cache.
+#define _GNU_SOURCE
+#include "files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+_Static_assert(sizeof(off_t) == 8, "files can be larger than 2 GiB");
+
+int open_file(const char *path, int flags) {
+    int file;
+    do file = open(path, flags | O_CLOEXEC | O_NOCTTY, 0666);
+    while (file < 0 && errno == EINTR);
+    return file;
+}
+
+int sync_file(int file) {
+    // An interrupted sync has reported nothing, so it can be repeated. A failed one cannot: the kernel may
+    // have dropped the pages, and would then call the second try a success.
+    int result;
+#ifdef F_FULLFSYNC  // on macOS, fsync stops at the drive's cache
+    do result = fcntl(file, F_FULLFSYNC);
+    while (result && errno == EINTR);
+    if (!result) return 0;
+    if (errno != ENOTSUP && errno != ENOTTY && errno != EINVAL) return errno;
+#endif
+    do result = fsync(file);
+    while (result && errno == EINTR);
+    return result ? errno : 0;
+}
+
+// EFAULT comes from memory that cannot be pinned, such as a device driver's.
+bool direct_refused(int error) { return error == EINVAL || error == ENOTSUP || error == EFAULT; }
+
+#ifdef __linux__
+#include <sys/mman.h>
+#include <sys/vfs.h>
+
+enum { EXT4 = 0xef53, XFS = 0x58465342, OVERLAY = 0x794c7630 };
+
+// A RAM disk gains nothing from direct I/O, and a network filesystem would lose its read-ahead and
+// write-behind, which hide the round trips.
+bool on_local_disk(int file) {
+    struct statfs filesystem;
+    if (fstatfs(file, &filesystem)) return false;
+    return filesystem.f_type == EXT4 || filesystem.f_type == XFS || filesystem.f_type == OVERLAY;
+}
+
+bool uncached(int file, uint64_t offset, uint64_t size) {
+    unsigned char resident[256];
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE), pages = size / page, cached = 0;
+    if (pages > sizeof resident) pages = sizeof resident;
+    // The end is the fair sample: the start may have come in with whatever lies before it.
+    uint64_t start = (offset + size) / page * page - pages * page;
+    void *mapping = mmap(NULL, pages * page, PROT_NONE, MAP_SHARED, file, (off_t)start);
+    if (mapping == MAP_FAILED) return false;
+    bool known = !mincore(mapping, pages * page, resident);
+    munmap(mapping, pages * page);
+    for (uint64_t i = 0; known && i < pages; i++) cached += resident[i] & 1;
+    return known && cached < pages / 2;
+}
+
+bool set_direct(int file, bool direct) {
+    if (direct && !fcntl(file, F_SETFL, O_DIRECT)) return true;
+    fcntl(file, F_SETFL, 0);
+    return false;
+}
+
+#else
+
+bool on_local_disk(int file) {
+    (void)file;
+    return false;
+}
+
+bool uncached(int file, uint64_t offset, uint64_t size) {
+    (void)file, (void)offset, (void)size;
+    return false;
+}
+
+bool set_direct(int file, bool direct) {
+    (void)direct;
+    fcntl(file, F_SETFL, 0);
+    return false;
+}
+#endif

@@ -1,0 +1,166 @@
+// Writes, checksums and syncs new files, and syncs folders.
+#define _GNU_SOURCE
+#include "write.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "crc32c.h"
+
+#ifndef GATHER
+#define GATHER (256 * KIB)
+#endif
+#ifndef BOUNCE
+#define BOUNCE SCRATCH
+#endif
+#ifndef SLICE
+#define SLICE (32 * KIB)
+#endif
+#define DIRECT_FROM (256 * KIB)
+#define VECTORS 1024  // IOV_MAX on Linux and macOS
+
+// A file on its way out. Bytes wait in the worker's scratch buffer if `bounce` is set, else in `vectors`.
+struct output {
+    struct worker *worker;
+    int file;
+    bool bounce, direct;
+    uint64_t written;
+    size_t waiting;
+    int vector_count;
+    struct iovec vectors[VECTORS];
+};
+
+// The functions below return 0 or an errno.
+
+static int make_parent(char *path) {
+    char *slash = strrchr(path, '/');
+    if (!slash || slash == path) return ENOENT;
+    *slash = '\0';
+    int error = 0;
+    for (bool climbed = false;;) {
+        error = mkdir(path, 0777) && errno != EEXIST ? errno : 0;
+        if (error == EINTR) continue;
+        if (error != ENOENT || climbed || (error = make_parent(path))) break;
+        climbed = true;
+    }
+    *slash = '/';
+    return error;
+}
+
+static int create(char *path, int *file) {
+    const int flags = O_WRONLY | O_CREAT | O_EXCL;
+    if ((*file = open_file(path, flags)) >= 0) return 0;
+    int error = errno == ENOENT ? make_parent(path) : errno;
+    if (error) return error;
+    return (*file = open_file(path, flags)) >= 0 ? 0 : errno;
+}
+
+static int write_all(struct output *out, struct iovec *vectors, int count) {
+    while (count) {
+        ssize_t result = pwritev(out->file, vectors, count, (off_t)out->written);
+        if (result < 0) {
+            if (errno == EINTR) continue;
+            if (!out->direct || !direct_refused(errno)) return errno;
+            out->direct = set_direct(out->file, false);
+            continue;
+        }
+        if (!result) return EIO;  // trying again would never end
+        size_t done = (size_t)result;
+        out->written += done;
+        worker_moved(out->worker, done);
+        for (; count && done >= vectors->iov_len; count--) done -= vectors++->iov_len;
+        if (count) *vectors = (struct iovec){(uint8_t *)vectors->iov_base + done, vectors->iov_len - done};
+    }
+    return 0;
+}
+
+static int flush(struct output *out) {
+    size_t size = out->waiting;
+    int count = out->vector_count;
+    out->waiting = 0;
+    out->vector_count = 0;
+    if (worker_cancelled(out->worker)) return ECANCELED;
+    if (!out->bounce) return write_all(out, out->vectors, count);
+
+    // The end of a file is seldom a whole sector, so it goes through the page cache.
+    struct iovec sectors = {out->worker->scratch, size - size % SECTOR};
+    struct iovec tail = {out->worker->scratch + sectors.iov_len, size % SECTOR};
+    int error = sectors.iov_len ? write_all(out, &sectors, 1) : 0;
+    if (error || !tail.iov_len) return error;
+    out->direct = set_direct(out->file, false);
+    return write_all(out, &tail, 1);
+}
+
+// Each byte comes from memory once: whichever of the CRC and the copy is second finds it in the CPU's cache.
+static int append_block(struct output *out, const uint8_t *data, size_t size, uint32_t *crc) {
+    size_t capacity = out->bounce ? BOUNCE : GATHER;
+    while (size) {
+        size_t step = lesser(size, capacity - out->waiting);
+        if (out->bounce) {
+            step = lesser(step, SLICE);
+            *crc = crc32c(*crc, memcpy(out->worker->scratch + out->waiting, data, step), step);
+        } else {
+            *crc = crc32c(*crc, data, step);
+            out->vectors[out->vector_count++] = (struct iovec){(void *)data, step};
+        }
+        out->waiting += step;
+        data += step;
+        size -= step;
+        int error = out->waiting == capacity || out->vector_count == VECTORS ? flush(out) : 0;
+        if (error) return error;
+    }
+    return 0;
+}
+
+static int write_parts(struct output *out, const struct write_job *job) {
+    uint8_t *crcs = job->crcs;
+    for (const struct part *part = job->parts; part < job->parts + job->part_count; part++) {
+        for (size_t at = 0; at < part->size; at += BLOCK) {
+            uint32_t crc = 0;
+            int error = append_block(out, part->data + at, lesser(BLOCK, part->size - at), &crc);
+            if (error) return error;
+            for (int shift = 0; shift < 32; shift += 8) *crcs++ = (uint8_t)(crc >> shift);
+        }
+    }
+    return flush(out);
+}
+
+static bool wants_direct(enum direct direct, int file, const struct write_job *job) {
+    if (direct != DIRECT_WHERE_FASTER) return direct == DIRECT_WHERE_ALLOWED;
+    uint64_t size = 0;
+    for (size_t i = 0; i < job->part_count; i++) size += job->parts[i].size;
+    return size >= DIRECT_FROM && on_local_disk(file);
+}
+
+static struct outcome outcome_of(const struct worker *worker, int error) {
+    if (error == ECANCELED && worker_cancelled(worker)) return (struct outcome){.problem = CANCELLED};
+    return (struct outcome){error ? OS_ERROR : FINE, worker->task, (uint64_t)error};
+}
+
+struct outcome write_task(struct worker *worker) {
+    const struct write_batch *batch = (const struct write_batch *)worker->batch;
+    const struct write_job *job = &batch->jobs[worker->task];
+    struct output out = {.worker = worker};
+    int error = create(job->path, &out.file);
+    if (error) return outcome_of(worker, error);
+    out.bounce = out.direct = wants_direct(batch->direct, out.file, job) && set_direct(out.file, true);
+    error = write_parts(&out, job);
+    if (!error) error = sync_file(out.file);
+    // Network filesystems can report a lost write here. EINTR loses nothing, since the file is synced.
+    if (close(out.file) && !error && errno != EINTR) error = errno;
+    return outcome_of(worker, error);
+}
+
+struct outcome sync_task(struct worker *worker) {
+    const struct sync_batch *batch = (const struct sync_batch *)worker->batch;
+    int folder = open_file(batch->paths[worker->task], O_RDONLY | O_DIRECTORY);
+    if (folder < 0) return outcome_of(worker, errno);
+    int error = sync_file(folder);
+    close(folder);
+    // Some filesystems have no way to sync a folder, and say so.
+    return outcome_of(worker, error == EINVAL || error == ENOTSUP ? 0 : error);
+}
