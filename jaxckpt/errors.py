@@ -14,7 +14,7 @@ class CheckpointExistsError(CheckpointError, FileExistsError):
 
 
 class MismatchError(CheckpointError, ValueError):
-    """The checkpoint does not fit what was asked of it, or the processes disagree on what to save."""
+    """The checkpoint does not fit what was asked of it."""
 
 
 class UnsupportedTypeError(CheckpointError, TypeError):
@@ -30,4 +30,4 @@ class StorageError(CheckpointError, OSError):
 
 
 class CoordinationError(CheckpointError):
-    """Another process failed, stalled, or cannot see the same storage."""
+    """Another process failed or stalled, or the processes disagree on what to save or where."""

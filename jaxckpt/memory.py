@@ -1,4 +1,4 @@
-"""How much host memory a call may use, and the accounting that holds it to that."""
+"""How much host memory a call may use."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxckpt.options import Options
 
-_WINDOW = 256 * 2**20
+_WINDOW = 512 * 2**20
 _WHEN_UNKNOWN = 8 * 2**30
 
 

@@ -1,0 +1,150 @@
+"""Reads jaxckpt's own format."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
+from jaxckpt.format import layout, limits
+from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.chunk_table import OWN_FILE
+from jaxckpt.format.manifest import Manifest, attempt_of, decode_manifest, unreadable
+from jaxckpt.format.nodes import Node
+from jaxckpt.options import Options
+from jaxckpt.plan.boxes import Shape, grid_shape
+from jaxckpt.sources.base import Fill, Reader
+from jaxckpt.sources.chunked import ChunkReader, Extent, StoredArray
+from jaxckpt.storage.base import Pending, Store, damaged
+from jaxckpt.text import printable
+
+_FIRST_READ = 2**26  # nearly every manifest fits, and so takes one request
+_WORTH_A_LOOK = 2**30
+
+
+class ReplacedError(CheckpointNotFoundError):
+    """The checkpoint was overwritten while it was being read, so the reader should start again."""
+
+
+def open_own(store: Store, options: Options) -> OwnSource | None:
+    """The checkpoint in `store`, or None if it has no manifest."""
+    data = store.read(layout.MANIFEST, 0, _FIRST_READ)
+    where = store.where(layout.MANIFEST)
+    if data is not None and len(data) == _FIRST_READ:
+        if (store.size(layout.MANIFEST) or 0) > limits.MANIFEST_BYTES:
+            raise unreadable(where, f"it is over the limit of {limits.MANIFEST_BYTES:,} bytes")
+        data = store.read(layout.MANIFEST)
+    return None if data is None else OwnSource(store, options, decode_manifest(data, where))
+
+
+@dataclass(frozen=True, eq=False)
+class OwnSource:
+    store: Store
+    options: Options
+    manifest: Manifest
+    format = "jaxckpt"
+    checksummed = True
+
+    @property
+    def url(self) -> str:
+        return self.store.url
+
+    @property
+    def root(self) -> Node:
+        return self.manifest.root
+
+    @property
+    def metadata(self) -> Any:
+        return self.manifest.metadata
+
+    @functools.cached_property
+    def arrays(self) -> Sequence[ArrayInfo]:
+        return [record.info for record in self.manifest.arrays]
+
+    def stored(self, array: int) -> StoredArray:
+        manifest = self.manifest
+        info, chunk_shape, zarr = manifest.arrays[array]
+        grid = grid_shape(info.shape, chunk_shape)
+
+        def extents(cell: Shape) -> list[Extent]:
+            number = 0
+            for index, count in zip(cell, grid):
+                number = number * count + index
+            file, offset, length, crcs = manifest.chunks.row(manifest.first_row[array] + number)
+            if file == OWN_FILE:
+                key = f"{layout.arrays_folder(manifest.attempt)}/{zarr}/{layout.chunk_name(cell)}"
+            else:
+                key = layout.pack_key(manifest.attempt, manifest.packs[file - 1][0])
+            return [Extent(key, offset, length, crcs)]
+
+        return StoredArray(info.shape, info.dtype.itemsize, chunk_shape, manifest.compressed, extents, True)
+
+    def check_backed(self, arrays: Sequence[tuple[int, str]]) -> None:
+        # A destination takes memory only as verified bytes arrive, so a false size costs address space alone.
+        # That can still run out, hence one look at the end of each very large array.
+        for array, leaf in arrays:
+            if self.arrays[array].nbytes > _WORTH_A_LOOK:
+                stored = self.stored(array)
+                [last] = stored.extents(tuple(n - 1 for n in grid_shape(stored.shape, stored.chunk_shape)))
+                size = self.store.size(last.key)
+                if size is None or size < last.offset + last.length:
+                    self.check_current()
+                    raise damaged(
+                        self.store, last.key, leaf, "is missing" if size is None else "is cut short"
+                    )
+
+    def reader(self) -> Reader:
+        return _Reader(self, ChunkReader(self.store, self.options, self.stored))
+
+    def damage(self, advance: Callable[[int], None]) -> list[str]:
+        from jaxckpt.sources.own_damage import find_damage
+
+        faults = find_damage(self, advance)
+        if faults:
+            self.check_current()
+        return faults
+
+    def check_current(self) -> None:
+        """Raise if this checkpoint is gone, in which case a missing file is not damage."""
+        data = self.store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES)
+        if data is None:
+            raise CheckpointNotFoundError(
+                f"{printable(self.url)} was deleted while it was being read. Load a checkpoint that is kept."
+            )
+        if attempt_of(data) not in (self.manifest.attempt, None):
+            raise ReplacedError(
+                f"{printable(self.url)} was overwritten while it was being read. Read it again."
+            )
+
+    @contextlib.contextmanager
+    def still_current(self) -> Iterator[None]:
+        try:
+            yield
+        except CorruptCheckpointError:
+            self.check_current()
+            raise
+
+
+@dataclass(frozen=True)
+class _Reader:
+    source: OwnSource
+    chunks: ChunkReader
+
+    def fill(self, fills: Sequence[Fill]) -> Pending[None]:
+        return _Filling(self.source, self.chunks.fill(fills))
+
+    def close(self) -> None:
+        self.chunks.close()
+
+
+@dataclass(frozen=True)
+class _Filling:
+    source: OwnSource
+    reads: Pending[None]
+
+    def result(self) -> None:
+        with self.source.still_current():
+            self.reads.result()
