@@ -1,4 +1,4 @@
-"""Builds the native engine where that is possible. Without it, jaxckpt does everything through tensorstore."""
+"""Builds the native engine where it can. Without it, jaxckpt does everything through tensorstore."""
 
 import os
 import sysconfig

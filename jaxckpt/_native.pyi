@@ -7,7 +7,7 @@ Ticket = NewType("Ticket", object)
 
 @final
 class Queue:
-    """Threads that run jobs on the files below `root`. Malformed jobs raise before any of their batch starts."""
+    """Threads that run jobs on the files below `root`. A malformed job raises before its batch starts."""
 
     def __new__(cls, root: str, threads: int, direct: int) -> Queue: ...
     def write(self, jobs: Sequence[tuple[Any, ...]], /) -> Ticket: ...
