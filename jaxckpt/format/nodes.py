@@ -6,6 +6,11 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+# Kinds of branch. `node_codec` says what each means.
+SEQUENCES = frozenset({"list", "tuple", "per_process"})  # their keys are 0, 1, ...
+MAPPINGS = frozenset({"dict", "ordered_dict", "frozen_dict", "namedtuple", "object", "state"})
+WRAPPERS = frozenset({"box", "variable", "registered"})  # one child and no key, so no level in a path
+
 
 class ArrayRef(NamedTuple):
     """An array leaf, by its position in the checkpoint's list of arrays."""
@@ -14,7 +19,8 @@ class ArrayRef(NamedTuple):
 
 
 class Value(NamedTuple):
-    """A leaf held in the description itself: None, a number, text, bytes, a dtype or a path."""
+    """A leaf held in the description itself: None, a number, text, bytes, a dtype, a path, or one of the
+    records in `values`."""
 
     value: Any
 
@@ -28,4 +34,5 @@ class Branch(NamedTuple):
     info: Mapping[str, Any] = MappingProxyType({})
 
 
+# Nodes are tuples, so `==` confuses ArrayRef(1), Value(1) and Value(True). Compare their packed encodings.
 Node = ArrayRef | Value | Branch

@@ -1,0 +1,1 @@
+"""Pytrees to and from their descriptions, and matching a description with `like`."""

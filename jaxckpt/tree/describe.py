@@ -1,0 +1,214 @@
+"""From a tree to its description and its arrays, refusing whatever would not come back."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxckpt.errors import UnsupportedTypeError
+from jaxckpt.format import limits
+from jaxckpt.format.dtypes import dtype_name
+from jaxckpt.format.nodes import WRAPPERS, ArrayRef, Branch, Node, Value
+from jaxckpt.format.paths import key_text
+from jaxckpt.format.per_process import with_parts
+from jaxckpt.format.values import NOT_A_VALUE, recorded, recorded_key
+from jaxckpt.text import printable
+from jaxckpt.tree.containers import Container, Refused, is_abstract, is_array, placeholder, split
+
+Texts = tuple[str, ...]
+
+
+class Description(NamedTuple):
+    root: Node
+    arrays: list[Any]  # the tree's own jax.Array, np.ndarray and np.generic leaves
+    keys: list[Texts]  # for each array, the text of each key of its first path
+    shared: int  # so many of the arrays, the first, lie outside any PerProcess
+
+
+def describe(tree: Any, process: int = 0) -> Description:
+    """Raises UnsupportedTypeError, with the path and the remedy, for what cannot be saved.
+
+    `process` is this process's index, which is a key in the paths under a PerProcess.
+    """
+    walk = _Walk(process)
+    root = walk.node(tree, (), 0, 0)
+    shared = len(walk.arrays)
+    if walk.parts:
+        # These come last, so that all processes number the other arrays alike.
+        parts, walk.in_part = iter(walk.parts), True
+
+        def next_part() -> tuple[Node]:
+            walk.seen.clear()
+            return (walk.node(*next(parts)),)
+
+        root = with_parts(root, next_part)
+    return Description(root, walk.arrays, walk.keys, shared)
+
+
+def stored_keys(keys: Sequence[Any]) -> tuple[tuple[Any, ...], Texts]:
+    """A container's keys as a description holds them, and their texts."""
+    if type(keys) is range:
+        return tuple(keys), tuple(map(str, keys))
+    for key in keys:
+        if type(key) is not str:
+            break
+    else:
+        return tuple(keys), tuple(keys)
+    stored = tuple(map(recorded_key, keys))
+    for key, record in zip(keys, stored):
+        if record is NOT_A_VALUE:
+            raise Refused(
+                f"has a key of type {type(key).__name__}. Keys may be text, numbers, bytes, None, "
+                "enum members and tuples of those."
+            )
+    if len(set(stored)) < len(stored):
+        raise Refused("has two keys that would be stored alike. Give one another name.")
+    return stored, tuple(map(key_text, stored))
+
+
+def unsupported(texts: Sequence[str], fault: str, tree: str = "the tree") -> UnsupportedTypeError:
+    place = f"`{printable('/'.join(texts))}` in {tree}" if texts else f"The root of {tree}"
+    return UnsupportedTypeError(f"{place} {fault}")
+
+
+class _Walk:
+    def __init__(self, process: int) -> None:
+        self.process = process
+        self.arrays: list[Any] = []
+        self.keys: list[Texts] = []
+        self.checked: set[type] = set()  # classes found to be concrete arrays
+        self.open: dict[int, bool] = {}  # the containers on the way here, and whether each may hold itself
+        # Each entry keeps its object alive, so that no other takes its id.
+        self.seen: dict[int, tuple[Any, Branch]] = {}
+        self.parts: list[tuple[Any, Texts, int, int]] = []
+        self.in_part = False
+        self.ties = 0
+        self.ends, self.characters = 1, 0
+
+    def node(self, x: Any, texts: Texts, depth: int, reach: int) -> Node:
+        if type(x) in self.checked:
+            return self.array(x, texts)
+        if id(x) in self.open:
+            if self.open[id(x)]:
+                return Branch("state", (), ())  # its state is already on the way to being saved
+            raise unsupported(texts, "is a container that holds itself. Remove the cycle.")
+        if id(x) in self.seen:
+            return self.again(self.seen[id(x)][1], texts, depth, reach)
+        try:
+            container = split(x)
+            if container is None:
+                return self.leaf(x, texts)
+            return self.branch(x, container, texts, depth, reach)
+        except Refused as refusal:
+            raise unsupported(texts, str(refusal)) from None
+
+    def branch(self, x: Any, container: Container, texts: Texts, depth: int, reach: int) -> Node:
+        kind = container.kind
+        if not kind:
+            return self.node(container.children[0], texts, depth, reach)
+        self.count(len(container.children), texts, depth, reach)
+        if kind == "per_process":
+            if self.in_part:
+                raise Refused("is a PerProcess inside another. Remove the inner one.")
+            self.parts.append((container.children[0], (*texts, str(self.process)), depth + 1, reach + 8))
+            return Branch(kind, (0,), (Value(None),))
+        keys, key_texts = stored_keys(container.keys)
+        parts = len(self.parts)
+        self.open[id(x)] = container.empty is not None
+        if kind not in WRAPPERS:
+            children = [
+                self.node(child, (*texts, text), depth + 1, reach + len(text) + 1)
+                for text, child in zip(key_texts, container.children)
+            ]
+        else:
+            children = [self.node(container.children[0], texts, depth + 1, reach)]
+        del self.open[id(x)]
+        if container.info:
+            node = Branch(kind, keys, tuple(children), container.info)
+        else:
+            node = Branch(kind, keys, tuple(children))
+        if container.shared and parts == len(self.parts):
+            self.seen[id(x)] = x, node
+        return node
+
+    def again(self, node: Node, texts: Texts, depth: int, reach: int) -> Node:
+        """Count a subtree that appears once more, and tie its variables."""
+        if isinstance(node, Branch):
+            self.count(len(node.children), texts, depth, reach)
+            if node.kind == "variable" and "tie" not in node.info:
+                assert isinstance(node.info, dict)
+                node.info["tie"], self.ties = self.ties, self.ties + 1
+            for step, child in zip([len(key_text(key)) + 1 for key in node.keys] or [0], node.children):
+                self.again(child, texts, depth + 1, reach + step)
+        return node
+
+    def count(self, children: int, texts: Texts, depth: int, reach: int) -> None:
+        """Keep within what a reader accepts."""
+        self.ends += children - 1 if children else 0
+        self.characters += reach * children
+        if depth >= limits.NESTING:
+            raise unsupported(texts[:5], f"nests more than {limits.NESTING} deep. Flatten it.")
+        if self.ends > limits.LEAVES:
+            fault = f"takes it past {limits.LEAVES:,} leaves. Hold long lists of numbers as arrays."
+            raise unsupported(texts, fault)
+        if self.characters > limits.MANIFEST_BYTES:
+            raise unsupported([text[:40] for text in texts], "has paths too long to store. Shorten its keys.")
+
+    def leaf(self, x: Any, texts: Texts) -> Node:
+        if is_array(x):
+            _check_concrete(x)
+            self.checked.add(type(x))
+            return self.array(x, texts)
+        if (value := recorded(x)) is not NOT_A_VALUE:
+            return Value(value)
+        if (named := placeholder(x)) is not None:
+            return Value(named)
+        raise Refused(cannot_hold(x))
+
+    def array(self, x: Any, texts: Texts) -> Node:
+        dtype, rank = x.dtype, x.ndim
+        if isinstance(dtype, np.dtype):
+            known = dtype_name(dtype) is not None
+        else:
+            jax = sys.modules["jax"]
+            known, rank = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key), rank + 1
+        if not known:
+            remedy = "Convert it with `astype`, or save its parts as separate leaves."
+            raise unsupported(texts, f"has dtype {printable(str(dtype))}, which cannot be stored. {remedy}")
+        if rank > limits.RANK:
+            raise unsupported(texts, f"has {rank} dimensions, and the limit is {limits.RANK}. Reshape it.")
+        if isinstance(x, np.ndarray) and x.nbytes > limits.ARRAY_BYTES:
+            raise unsupported(texts, f"has more than {limits.ARRAY_BYTES:,} bytes. Split it.")
+        self.arrays.append(x)
+        self.keys.append(texts)
+        return ArrayRef(len(self.arrays) - 1)
+
+
+def cannot_hold(x: Any) -> str:
+    """Why a checkpoint cannot hold the leaf `x`, and what to do."""
+    if x is ...:
+        return "is `...`, which has a meaning only in `like`. Load that subtree, or leave it out."
+    if isinstance(x, type):
+        return f"is the class {x.__name__}, which a checkpoint cannot hold. Use its name as text."
+    remedy = f"Convert it, or teach jaxckpt the type with `jaxckpt.register({type(x).__name__}, ...)`."
+    for base, plain in ((dict, "dict"), (list | set | frozenset | range, "list"), (bytearray, "bytes")):
+        if isinstance(x, base):
+            remedy = remedy.replace("Convert it", f"Convert it to {plain}")
+    return f"is of type {type(x).__name__}, which a checkpoint cannot hold. {remedy}"
+
+
+def _check_concrete(x: Any) -> None:
+    cls = type(x)
+    if is_abstract(x):
+        raise Refused("is a ShapeDtypeStruct, which has no values. Save the real array; this is for `like`.")
+    if (jax := sys.modules.get("jax")) is not None and isinstance(x, jax.core.Tracer):
+        raise Refused("is being traced, so it has no values yet. Save outside `jit`, `grad` and `vmap`.")
+    subclass = isinstance(x, np.ndarray) and cls not in (np.ndarray, np.memmap)
+    if subclass and not cls.__module__.startswith("jax."):
+        raise Refused(
+            f"is a {cls.__name__}, and would come back as a plain array. Save `np.asarray` of it (and any "
+            f"mask beside it), or teach jaxckpt the type with `jaxckpt.register({cls.__name__}, ...)`."
+        )

@@ -1,0 +1,248 @@
+"""Whether one saved leaf fits one leaf of `like`, and what must be done to it on the way."""
+
+from __future__ import annotations
+
+import cmath
+import enum
+import functools
+import pathlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from jaxckpt.errors import MismatchError
+from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.dtypes import dtype_name, dtype_named
+from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, recorded, revived
+from jaxckpt.text import array_text
+from jaxckpt.tree.containers import is_abstract, is_array, placeholder
+from jaxckpt.tree.differences import Difference, info_text, mismatch, shown, value_text
+
+Array = npt.NDArray[Any]
+NUMBERS = (bool, int, float, complex)
+
+
+class Misfit(Exception):
+    """Its arguments are those of a Difference, after the path."""
+
+
+def like_text(like: Any) -> str:
+    if is_array(like):
+        return array_text(like.dtype, like.shape)
+    return value_text(placeholder(like) or recorded(like))
+
+
+def fit_array(info: ArrayInfo, like: Any, cast: bool, resize: bool) -> ArrayInfo:
+    """The array to make of a saved one for the array `like`. Raises Misfit."""
+    shape, dtype = tuple(like.shape), like.dtype
+    if info.key_impl is None and info.shape == shape and info.dtype is dtype:
+        return info
+    text = f"saved {info_text(info)}, wanted {like_text(like)}"
+    if info.key_impl is not None or not isinstance(dtype, np.dtype):
+        _check_key(info, dtype, text)
+        stored = info.dtype
+    elif (stored := _stored_dtype(dtype, text)) != info.dtype:
+        if not _castable(info.dtype, stored):
+            raise Misfit(text, "No cast keeps such values: change `like`, or convert them with `transform`.")
+        if not cast and (info.shape == shape or resize):
+            raise Misfit(text, "cast")
+    if info.leaf_shape != shape:
+        if len(info.leaf_shape) != len(shape) or not resize:
+            raise Misfit(text, _shape_fix(info.leaf_shape, shape))
+        if is_abstract(like):
+            raise Misfit(text, "`resize` takes the rest of a leaf from `like`, so put a real array there.")
+    return info._replace(shape=shape + info.shape[len(info.leaf_shape) :], dtype=stored)
+
+
+def fit_number(info: ArrayInfo, like: Any) -> None:
+    """Raise Misfit unless a saved array can stand for the Python number `like`."""
+    if info.shape or info.dtype.kind in "USmM":
+        text = f"saved {info_text(info)}, wanted {type(like).__name__}"
+        raise Misfit(text, _shape_fix(info.leaf_shape, ()) if info.leaf_shape else "")
+
+
+def as_number(like: Any, array: Any) -> Any:
+    """The number in `array`, of `like`'s type unless that would change it."""
+    number = np.asarray(array).item()
+    try:
+        converted = type(like)(number)
+    except (TypeError, ValueError, OverflowError):
+        return number
+    return converted if converted == number else number
+
+
+def number_as_array(number: Any, like: Any, cast: bool) -> tuple[Array, ArrayInfo]:
+    """A saved value as the 0-d array `like`. A float is rounded as JAX would; all else must be exact."""
+    text = f"saved {value_text(number)}, wanted {like_text(like)}"
+    if type(number) not in NUMBERS or not isinstance(like.dtype, np.dtype) or like.dtype.kind in "USmM":
+        raise Misfit(text)
+    if like.shape:
+        raise Misfit(text, _shape_fix((), tuple(like.shape)))
+    dtype = _stored_dtype(like.dtype, text)
+    too_narrow = Misfit(
+        f"{text}, which cannot hold it", "Give `like` a wider dtype there, or a Python number."
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            array = np.array(number, dtype)
+        held = array.item()
+        if held != number and not (held != held and number != number):
+            inexact = isinstance(held, float | complex)
+            if not (cmath.isfinite(held) and cmath.isfinite(number)) or abs(held - number) >= (
+                abs(number) / 2 if inexact else 1
+            ):
+                raise too_narrow
+            if not cast and not (inexact and isinstance(number, float | complex)):
+                raise Misfit(f"{text}, which would round it", "cast")
+    except (OverflowError, TypeError, ValueError):
+        raise too_narrow from None
+    if isinstance(like, np.ndarray | np.generic):
+        return array, ArrayInfo((), dtype, "numpy" if isinstance(like, np.ndarray) else "scalar")
+    return array, ArrayInfo((), dtype, "jax", weak=bool(getattr(like, "weak_type", False)))
+
+
+def fit_value(saved: Any, like: Any) -> Any:
+    """The saved value for a leaf of `like` that is not an array. Raises Misfit."""
+    named = placeholder(like)
+    text = f"saved {value_text(saved)}, wanted {like_text(like)}"
+    if isinstance(like, enum.Enum) and _family(saved) != "function":
+        # Other formats hold a member's value.
+        members = (m for m in type(like) if type(m.value) is type(saved) and m.value == saved)
+        member = revived(saved, type(like)) if isinstance(saved, EnumMember) else next(members, None)
+        if not isinstance(member, type(like)):
+            raise Misfit(f"saved {value_text(saved)}, which is no member of {type(like).__name__}")
+        return member
+    if _family(saved) != _family(named or recorded(like)):
+        raise Misfit(text)
+    return like if named else revived(saved)
+
+
+def converter(
+    functions: Sequence[Callable[[Array], Any]],
+    info: ArrayInfo,
+    like: Any,
+    cast: bool,
+    resize: bool,
+    path: str,
+    where: str,
+) -> Callable[[Array], Array]:
+    """Apply `functions`, then the checks, cast and resize for `like` (None for none) that depend on them."""
+
+    def convert(value: Array) -> Array:
+        for function in functions:
+            try:
+                result = function(value)
+            except Exception as error:
+                error.add_note(
+                    f"Raised by `transform` on {shown(path)}, {array_text(value.dtype, value.shape)}."
+                )
+                raise
+            value = np.asarray(result)
+            if dtype_name(value.dtype) is None or isinstance(result, str | bytes):
+                raise MismatchError(
+                    f"{where}: `transform` returned {type(result).__name__} for {shown(path)}, not an array."
+                )
+        if like is None:
+            return value
+        found = info._replace(
+            shape=value.shape,
+            dtype=value.dtype.newbyteorder("<") if value.dtype.byteorder == ">" else value.dtype,
+        )
+        try:
+            if not is_array(like):
+                fit_number(found, like)
+                return value
+            target = fit_array(found, like, cast, resize)
+        except Misfit as misfit:
+            text, *fix = misfit.args
+            raise mismatch(
+                where, [Difference(path, text.replace("saved", "transformed to", 1), *fix)]
+            ) from None
+        if target.shape == value.shape:
+            return value.astype(target.dtype, copy=False)
+        whole = np.array(_key_data(like) if info.key_impl else like, target.dtype)
+        overlap = tuple(slice(min(sizes)) for sizes in zip(value.shape, whole.shape))
+        whole[overlap] = value[overlap].astype(target.dtype, copy=False)
+        return whole
+
+    return convert
+
+
+def awaited(info: ArrayInfo, like: Any) -> ArrayInfo:
+    """The array that a `transform` of a saved one has to give for the array `like`. Raises Misfit."""
+    text = f"saved {info_text(info)}, wanted {like_text(like)}"
+    if info.key_impl is not None or not isinstance(like.dtype, np.dtype):
+        _check_key(info, like.dtype, text)
+        return info._replace(shape=(*like.shape, info.shape[-1]))
+    return info._replace(shape=tuple(like.shape), dtype=_stored_dtype(like.dtype, text))
+
+
+def _family(value: Any) -> object:
+    if type(value) in NUMBERS:
+        return "number"
+    if isinstance(value, np.dtype | ScalarType):
+        return "dtype"
+    if isinstance(value, Placeholder):
+        return "function"
+    return "path" if isinstance(value, pathlib.PurePath) else type(value)
+
+
+def _stored_dtype(dtype: np.dtype[Any], text: str) -> np.dtype[Any]:
+    name = dtype_name(dtype)
+    if name is None or (stored := dtype_named(name)) is None:
+        raise Misfit(f"{text}, which is no dtype that a checkpoint holds")
+    return stored
+
+
+def _castable(saved: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+    if saved.kind in "USmM" or wanted.kind in "USmM":
+        return saved.kind == wanted.kind and bool(np.can_cast(saved, wanted))
+    return saved.kind != "c" or wanted.kind == "c"
+
+
+def _shape_fix(saved: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+    if saved and saved[1:] == wanted:
+        return (
+            "A saved leaf has one more leading axis. If that is `pmap`'s device axis, call "
+            '`flax.jax_utils.unreplicate` before saving, or load with transform={"**": lambda x: x[0]}.'
+        )
+    if wanted and wanted[1:] == saved:
+        return (
+            "A leaf of `like` has one more leading axis. If that is `pmap`'s device axis, load into "
+            "`flax.jax_utils.unreplicate(like)` and replicate the result."
+        )
+    if len(saved) != len(wanted):
+        return "To reshape a leaf as it loads, pass `transform`."
+    if saved[::-1] == wanted:
+        return "To transpose a leaf as it loads, pass transform={path: np.transpose}."
+    return "resize"
+
+
+def _check_key(info: ArrayInfo, dtype: Any, text: str) -> None:
+    if info.key_impl is None:
+        fix = "For a raw key, put `jax.random.key_data(key)` in `like`, then call `jax.random.wrap_key_data`."
+        raise Misfit(text, fix if info.dtype == np.uint32 else "")
+    if isinstance(dtype, np.dtype):
+        fix = "A typed key was saved: put `jax.random.key(0)` in `like`, in place of `jax.random.PRNGKey(0)`."
+        raise Misfit(text, fix if dtype == np.uint32 else "")
+    if _key_dtype(info.key_impl) != dtype:
+        raise Misfit(text, f"Make the key in `like` with `jax.random.key(0, impl={info.key_impl!r})`.")
+
+
+@functools.lru_cache(maxsize=16)
+def _key_dtype(impl: str) -> Any:
+    import jax
+
+    try:
+        return jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype
+    except ValueError:
+        return None
+
+
+def _key_data(key: Any) -> Any:
+    import jax
+
+    return jax.random.key_data(key)
