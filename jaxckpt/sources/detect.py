@@ -7,6 +7,7 @@ import difflib
 import os
 import re
 from collections.abc import Sequence
+from urllib.parse import quote
 
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from jaxckpt.format.layout import MANIFEST, attempt_of_folder
@@ -48,7 +49,7 @@ def open_source(store: Store, options: Options) -> Source:
     if head is not None and (source := _open_file(store, head, options)) is not None:
         return source
     listed = store.list(depth=2) if head is None or file_kind(head) == "html" else []
-    names = listed if listed is not None else [key for key in _PROBES if store.size(key) is not None]
+    names = listed if listed is not None else [key for key in _PROBES if store.exists(key)]
     found = format_of(names)
     if found == "jaxckpt" and (own := open_own(store, options)) is not None:  # committed just now
         return own
@@ -88,7 +89,7 @@ def _open_file(store: Store, head: bytes, options: Options) -> Source | None:
     if kind == "json" and name.endswith(".index.json"):
         from jaxckpt.sources.safetensors import open_safetensors
 
-        return open_safetensors(open_store(folder, options), name, options)
+        return open_safetensors(_reopen(folder, options), name, options)
     if kind == "msgpack":
         from jaxckpt.sources.flax_msgpack import open_flax
 
@@ -100,8 +101,8 @@ def _refuse_part(store: Store, options: Options) -> None:
     """Raise if the path is one of a checkpoint's own files or folders."""
     if not (inside := _INSIDE.fullmatch(store.url.rstrip("/"))):
         return
-    folder = open_store(inside[1] or "/", options)
-    if any(folder.size(key) is not None for key in (MANIFEST, known.ORBAX_TREE, known.ORBAX_STEP)):
+    folder = _reopen(inside[1] or "/", options)
+    if any(folder.exists(key) for key in (MANIFEST, known.ORBAX_TREE, known.ORBAX_STEP)):
         raise CheckpointNotFoundError(
             f"{_at(store)} is only a part of a checkpoint. Pass the checkpoint's folder, {_at(folder)}."
         )
@@ -169,7 +170,7 @@ def _nothing_there(store: Store, options: Options) -> CheckpointError:
     if folder and name:
         # The hint is a courtesy, and the folder above may be closed to this user.
         with contextlib.suppress(CheckpointError, ValueError):
-            beside = [other.rstrip("/") for other in open_store(folder, options).list(depth=1) or ()]
+            beside = [other.rstrip("/") for other in _reopen(folder, options).list(depth=1) or ()]
     if any(other.startswith(f"{name}.") and known.is_orbax_temporary(other) for other in beside):
         return _unfinished(store, "there is only Orbax's temporary folder beside it")
     if name in beside:
@@ -194,12 +195,15 @@ def _split(url: str) -> tuple[str, str]:
     """The folder above a path or URL ("" at the top of a bucket or server), and the last name."""
     if "://" not in url:
         return os.path.split(url)
-    folder, _, name = (
-        url.partition("?")[0].rstrip("/").rpartition("/")
-        if url.startswith("http")
-        else (url.rstrip("/").rpartition("/"))
-    )
+    folder, _, name = url.rstrip("/").rpartition("/")
     return ("", name) if folder.endswith(":/") else (folder, name)
+
+
+def _reopen(url: str, options: Options) -> Store:
+    """The store at a part of `Store.url`, in which nothing is escaped."""
+    if web := re.fullmatch(r"(https?://[^/]*)(.*)", url, re.DOTALL):
+        url = web[1] + quote(web[2])
+    return open_store(url, options)
 
 
 def _at(store: Store) -> str:

@@ -1,0 +1,217 @@
+"""Scans a Flax msgpack file for its tree and for where each array lies, skipping the arrays' bytes."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+from jaxckpt.errors import UnsupportedTypeError
+from jaxckpt.format import limits
+from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.dtypes import dtype_named
+from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
+from jaxckpt.options import Options
+from jaxckpt.sources.chunked import Extent
+from jaxckpt.sources.raw import RawSource
+from jaxckpt.sources.untrusted import (
+    Malformed,
+    brief,
+    check_count,
+    check_depth,
+    checked_shape,
+    expect,
+    parsing,
+    truncated,
+)
+from jaxckpt.storage.base import Store
+from jaxckpt.text import printable
+
+_ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # extension types; the last is Orbax's
+_CHUNKED = "__msgpack_chunked_array__"
+_READ_AHEAD = 2**16
+
+# msgpack's type bytes that are followed by a number: the value itself, or a length.
+_FOLLOWED = {
+    first + i: (kind, struct.Struct(">" + code))
+    for first, kind, codes in (
+        (0xC4, "bytes", "BHI"),
+        (0xC7, "ext", "BHI"),
+        (0xCA, "value", "fdBHIQbhiq"),
+        (0xD9, "text", "BHI"),
+        (0xDC, "list", "HI"),
+        (0xDE, "map", "HI"),
+    )
+    for i, code in enumerate(codes)
+}
+# Those that hold it.
+_IMMEDIATE: dict[int, tuple[str, Any]] = {
+    **{n % 256: ("value", n) for n in range(-32, 128)},
+    **{0x80 + n: ("map", n) for n in range(16)},
+    **{0x90 + n: ("list", n) for n in range(16)},
+    **{0xA0 + n: ("text", n) for n in range(32)},
+    **{0xD4 + n: ("ext", 2**n) for n in range(5)},
+    0xC0: ("value", None),
+    0xC2: ("value", False),
+    0xC3: ("value", True),
+}
+
+
+def open_flax(store: Store, options: Options, key: str = "") -> RawSource:
+    """The msgpack file at `key`. Old Orbax trees keep their small leaves in one too."""
+    scan = _Scan(store, key)
+    with parsing(store, key):
+        root = scan.node(0)
+        if scan.at != scan.size:
+            raise Malformed(f"is not Flax msgpack: it has {scan.size - scan.at:,} bytes after its tree")
+    return RawSource("flax", store, options, root, scan.arrays, scan.extents)
+
+
+class _Scan:
+    """A position in the file, and the arrays passed so far."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self.size = store.size(key) or 0
+        self.at = 0
+        self.arrays: list[ArrayInfo] = []
+        self.extents: list[list[Extent]] = []
+        self._store, self._key = store, key
+        self._buffer, self._buffer_at = b"", 0
+        self._leaves = self._taken = 0
+
+    def node(self, depth: int) -> Node:
+        check_depth(depth)
+        kind, n = self._token()
+        if kind == "map" and n:
+            return self._map(n, depth)
+        if kind == "list" and n:
+            children = tuple([self.node(depth + 1) for _ in range(n)])
+            return Branch("list", tuple(range(n)), children)
+        self._leaves += 1
+        check_count(self._leaves)
+        if kind in ("map", "list"):
+            return Branch("dict" if kind == "map" else "list", (), ())
+        if kind == "ext":
+            return self._extension(n, depth)
+        value = self._value(kind, n)
+        if kind == "text" and value.startswith("//GDAPlaceholder:"):
+            raise UnsupportedTypeError(
+                f"{printable(self._store.where(self._key))} keeps {printable(brief(value[17:]))} outside the "
+                "file, in a `_gda` folder. Restore it with Flax once, and save the result with jaxckpt."
+            )
+        return Value(value)
+
+    def _map(self, count: int, depth: int) -> Node:
+        first_array = len(self.arrays)
+        entries = {self._value(*self._token()): self.node(depth + 1) for _ in range(count)}
+        if len(entries) != count:
+            raise Malformed(f"has the same key twice before byte {self.at:,}")
+        if _CHUNKED in entries:
+            return self._join(entries, first_array)
+        if entries.keys() == {"name", "fields", "values"}:
+            entries = _old_namedtuple(entries)
+        return Branch("dict", tuple(entries), tuple(entries.values()))
+
+    def _join(self, entries: dict[Any, Node], first_array: int) -> Node:
+        """One array in place of the flat parts that Flax splits a large one into."""
+        sizes, parts = _numbered(entries.get("shape")), _numbered(entries.get("chunks"))
+        if sizes is None or not parts or len(parts) != len(self.arrays) - first_array:
+            raise Malformed(f"has a chunked array with no shape or no chunks before byte {self.at:,}")
+        order = [expect(part, ArrayRef, "a chunk").array for part in parts]
+        dtype = self.arrays[order[0]].dtype
+        shape = [expect(size, Value, "an extent").value for size in sizes]
+        info = ArrayInfo(checked_shape(shape, dtype, "a chunked array"), dtype)
+        extents = [extent for array in order for extent in self.extents[array]]
+        if any(self.arrays[i].dtype != dtype for i in order) or sum(e.length for e in extents) != info.nbytes:
+            raise Malformed(f"has chunks that do not make up their array before byte {self.at:,}")
+        self.arrays[first_array:], self.extents[first_array:] = [info], [extents]
+        return ArrayRef(first_array)
+
+    def _extension(self, length: int, depth: int) -> Node:
+        code = self._take(1)[0]
+        end = self.at + length
+        self._need(end)
+        node: Node
+        if code in (_ARRAY, _SCALAR):
+            node = self._array(scalar=code == _SCALAR)
+        elif code == _COMPLEX and self._token() == ("list", 2):
+            node = Value(complex(*[expect(self._token()[1], float, "a complex number") for _ in range(2)]))
+        elif code == _TUPLE:
+            node = expect(self.node(depth + 1), Branch, "a tuple")
+            node = Branch("tuple", tuple(range(len(node.children))), node.children)
+        else:
+            raise Malformed(f"is not Flax msgpack: it has extension type {code} at byte {self.at:,}")
+        if self.at != end:
+            raise Malformed(f"has a value that does not end where it should, at byte {end:,}")
+        return node
+
+    def _array(self, *, scalar: bool) -> Node:
+        what = f"the array at byte {self.at:,}"
+        triple, (kind, rank) = self._token(), self._token()
+        if triple != ("list", 3) or kind != "list" or rank > (0 if scalar else limits.RANK):
+            raise Malformed(f"has no valid shape for {what}")
+        shape = [self._value(*self._token()) for _ in range(rank)]
+        name = self._value(*self._token())
+        name = name.decode() if isinstance(name, bytes) else expect(name, str, f"the dtype of {what}")
+        dtype = dtype_named(name.replace("datetime64", "<M8").replace("timedelta64", "<m8"))
+        if dtype is None:
+            raise Malformed(f"gives {what} the dtype {brief(name)}, which jaxckpt does not read")
+        info = ArrayInfo(checked_shape(shape, dtype, what), dtype, "scalar" if scalar else "numpy")
+        if self._token() not in (("bytes", info.nbytes), ("text", info.nbytes)):
+            raise Malformed(f"does not give {what} the {info.nbytes:,} bytes that its shape needs")
+        self.arrays.append(info)
+        self.extents.append([Extent(self._key, self.at, info.nbytes)])
+        self.at += info.nbytes
+        return ArrayRef(len(self.arrays) - 1)
+
+    def _value(self, kind: str, n: Any) -> Any:
+        if kind == "value":
+            return n
+        if kind not in ("text", "bytes"):
+            raise Malformed(f"has a container before byte {self.at:,}, where a plain value belongs")
+        return self._take(n).decode() if kind == "text" else self._take(n)
+
+    def _token(self) -> tuple[str, Any]:
+        """The next item's kind, and its value or length."""
+        first = self._take(1)[0]
+        if first in _IMMEDIATE:
+            return _IMMEDIATE[first]
+        if first not in _FOLLOWED:
+            raise Malformed(f"is not msgpack at byte {self.at - 1:,}")
+        kind, number = _FOLLOWED[first]
+        return kind, number.unpack(self._take(number.size))[0]
+
+    def _take(self, count: int) -> bytes:
+        start, stop = self.at, self.at + count
+        self._taken += count
+        if stop > self._buffer_at + len(self._buffer):
+            self._need(stop)
+            if self._taken > limits.MANIFEST_BYTES:
+                raise Malformed(f"has over the limit of {limits.MANIFEST_BYTES:,} bytes outside its arrays")
+            ahead = min(max(stop, start + _READ_AHEAD), self.size)
+            self._buffer, self._buffer_at = self._store.read(self._key, start, ahead) or b"", start
+            if len(self._buffer) < count:
+                raise truncated(start + len(self._buffer), stop)
+        self.at = stop
+        return self._buffer[start - self._buffer_at : stop - self._buffer_at]
+
+    def _need(self, size: int) -> None:
+        if size > self.size:
+            raise truncated(self.size, size)
+
+
+def _numbered(node: Node | None) -> list[Node] | None:
+    """The children of a map keyed "0", "1", ..., which is how Flax writes a sequence."""
+    if not isinstance(node, Branch):
+        return None
+    children = dict(zip(node.keys, node.children))
+    keys = [str(i) for i in range(len(children))]
+    return [children[key] for key in keys] if children.keys() == set(keys) else None
+
+
+def _old_namedtuple(entries: dict[Any, Node]) -> dict[Any, Node]:
+    """A namedtuple as early Flax wrote it, by field name. Any other map with those keys stays as it is."""
+    fields, values = _numbered(entries["fields"]), _numbered(entries["values"])
+    if fields is None or values is None or not isinstance(entries["name"], Value):
+        return entries
+    names = [field.value for field in fields if isinstance(field, Value) and isinstance(field.value, str)]
+    return dict(zip(names, values)) if len(set(names)) == len(fields) == len(values) else entries

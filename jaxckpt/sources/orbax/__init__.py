@@ -1,0 +1,1 @@
+"""Reads Orbax checkpoints, from release 0.2 on, with no Orbax installed."""

@@ -1,0 +1,193 @@
+"""Opens an Orbax checkpoint: one tree, or a step that holds several items."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
+from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
+from jaxckpt.options import Options
+from jaxckpt.sources.base import Reader, Source
+from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_TREE, is_orbax_temporary
+from jaxckpt.sources.orbax import ocdbt
+from jaxckpt.sources.orbax.backing import Backing, check_backed
+from jaxckpt.sources.orbax.reader import OrbaxReader
+from jaxckpt.sources.orbax.trees import Found, read_array_item, read_tree
+from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
+from jaxckpt.sources.raw import leaf_paths
+from jaxckpt.sources.untrusted import (
+    Malformed,
+    brief,
+    expect,
+    inside,
+    json_node,
+    parse_json,
+    parsing,
+    read_object,
+    read_whole,
+)
+from jaxckpt.storage.base import Pending, Store
+from jaxckpt.text import printable
+
+_log = logging.getLogger("jaxckpt")
+
+_GRAIN = re.compile(r"process_[0-9]+-of-[0-9]+\.json")
+_TREE_FILES = (ORBAX_TREE, ORBAX_AGGREGATE, ocdbt.MANIFEST, "_sharding")
+
+
+@dataclass(frozen=True)
+class OrbaxSource:
+    store: Store
+    options: Options
+    root: Node
+    arrays: Sequence[ArrayInfo]
+    stored: Sequence[ZarrArray]
+    metadata: Any
+    format: ClassVar[str] = "orbax"
+    checksummed: ClassVar[bool] = False  # its checksums cover indexes, but no array's bytes
+
+    @property
+    def url(self) -> str:
+        return self.store.url
+
+    def check_backed(self, arrays: Sequence[tuple[int, str]]) -> None:
+        check_backed(self.store, [(self.stored[i], leaf) for i, leaf in dict(arrays).items()], self.options)
+
+    def reader(self) -> Reader:
+        return OrbaxReader(self.store, self.stored, self.options)
+
+    def damage(self, advance: Callable[[int], None]) -> list[str]:
+        faults = []
+        backing = Backing(self.store)
+        reader = OrbaxReader(self.store, self.stored, self.options)
+        try:
+            started: list[tuple[int, Pending[None]]] = []
+            for array, leaf in leaf_paths(self.root).items():
+                try:
+                    backing.unstored(self.stored[array], leaf)
+                    started.append((array, reader.check(array, leaf)))
+                except CorruptCheckpointError as error:
+                    faults.append(error)
+                    advance(self.arrays[array].nbytes)
+            for array, pending in started:
+                try:
+                    pending.result()
+                except CorruptCheckpointError as error:
+                    faults.append(error)
+                advance(self.arrays[array].nbytes)
+        finally:
+            reader.close()
+        return [str(error).partition("\n")[0] for error in faults]
+
+
+def open_orbax(store: Store, names: Sequence[str] | None, options: Options) -> Source:
+    """The checkpoint in a folder whose `Store.list(depth=2)` is `names`."""
+    step = read_object(store, ORBAX_STEP) or {}
+    # Buckets have no rename, so there Orbax writes in place, and marks the end in these two ways.
+    if step.get("commit_timestamp_nsecs", 0) is None and not store.exists("commit_success.txt"):
+        raise CheckpointNotFoundError(
+            f"{printable(store.url)} is an unfinished save: Orbax has not committed it. The save is still "
+            "running, or was cut short.\nWait for it, or use an earlier checkpoint."
+        )
+    found = Found(store, options, metadata=step.get("custom_metadata") or None)
+    handlers = step.get("item_handlers")
+    with parsing(store, ORBAX_STEP):
+        if isinstance(handlers, str):
+            items = {"": _item(found, "", handlers, names)}
+        elif not handlers and (tree := read_tree(found, "")) is not None:
+            items = {"": tree}
+        else:
+            items = {
+                name: _item(found, name + "/", handler, names)
+                for name, handler in _items(store, handlers or {}, names).items()
+            }
+    nodes = {name: node for name, node in items.items() if node is not None}
+    if not nodes:
+        raise CorruptCheckpointError(
+            f"{printable(store.url)} is an Orbax checkpoint with no {ORBAX_TREE} and no item that jaxckpt "
+            "reads.\nIf it is a copy, copy all of it again from its origin."
+        )
+    root = next(iter(nodes.values())) if len(items) == 1 else Branch("dict", tuple(nodes), (*nodes.values(),))
+    infos = [info._replace(spec=found.shardings.finished(info.spec)) for info in found.infos]
+    return OrbaxSource(store, options, root, infos, found.arrays, found.metadata)
+
+
+def _items(store: Store, handlers: Any, names: Sequence[str] | None) -> dict[str, str]:
+    """Each item's name and handler. Old steps do not list them, so there the files decide."""
+    items = {
+        inside(name): expect(handler or "", str, "a handler")
+        for name, handler in expect(handlers, dict, "item_handlers").items()
+    }
+    signs = (
+        _TREE_FILES
+        if items
+        else (*_TREE_FILES, "metadata", "checkpoint/", "jax_random_key/", "np_random_key/")
+    )
+    for name in names if names is not None else () if items else [f"default/{ORBAX_TREE}"]:
+        item, _, file = name.partition("/")
+        if (file in signs or _GRAIN.fullmatch(file)) and item[0] != "." and not is_orbax_temporary(item):
+            items.setdefault(item, "")
+    if "metrics" in items and store.exists("metrics/metrics"):  # the manager's, not the user's
+        del items["metrics"]
+    return dict(sorted(items.items()))
+
+
+def _item(found: Found, folder: str, handler: str, names: Sequence[str] | None) -> Node | None:
+    """An item, told by its files. None for one that a handler of the user's own wrote."""
+    store = found.store
+    for read in (read_tree, read_array_item, _json, _random_key):
+        if (node := read(found, folder)) is not None:
+            return node
+    files = [name.removeprefix(folder) for name in names or () if name.startswith(folder)]
+    # Data loaders' states and protos are kept as the text that their libraries parse.
+    if texts := [file for file in files if _GRAIN.fullmatch(file)]:
+        return Branch("dict", tuple(texts), tuple(_text(store, folder + file) for file in texts))
+    if store.exists(folder + "proto.pbtxt"):
+        return _text(store, folder + "proto.pbtxt")
+    if handler.startswith("orbax.") or not handler:
+        raise CorruptCheckpointError(
+            f"{printable(store.where(folder + ORBAX_TREE))} is missing, and the folder holds no other "
+            "kind of item that jaxckpt reads.\nIf it is a copy, copy all of it again from its origin."
+        )
+    _log.warning("Leaving out %s: the handler %s wrote it.", printable(store.where(folder)), brief(handler))
+    return None
+
+
+def _json(found: Found, folder: str) -> Node | None:
+    for key in (folder + "metadata", folder + "data.json"):
+        if (data := read_whole(found.store, key)) is not None:
+            with parsing(found.store, key):
+                return json_node(parse_json(data))
+    return None
+
+
+def _random_key(found: Found, folder: str) -> Node | None:
+    if (notes := read_object(found.store, folder + "np_random_key_metadata/metadata")) is not None:
+        node = read_tree(found, folder + "np_random_key/")
+        return node._replace(kind="tuple") if isinstance(node, Branch) and node.kind == "list" else node
+    key = folder + "jax_random_key_metadata/metadata"
+    if (notes := read_object(found.store, key)) is None:
+        return None
+    node = read_array_item(found, folder + "jax_random_key/")
+    if isinstance(node, ArrayRef) and notes.get("typed"):
+        info = found.infos[node.array]
+        with parsing(found.store, key):
+            if info.dtype != np.uint32 or info.shape[-1:] not in ((2,), (4,)):
+                raise Malformed("calls an array a PRNG key, which it cannot be")
+        # The implementation is not recorded, so the size of a key has to tell.
+        spec = info.spec and info.spec._replace(partition=info.spec.partition[: len(info.shape) - 1])
+        impl = "threefry2x32" if info.shape[-1] == 2 else "rbg"
+        found.infos[node.array] = info._replace(kind="jax", spec=spec, key_impl=impl)
+    return node
+
+
+def _text(store: Store, key: str) -> Node:
+    with parsing(store, key):
+        return Value((read_whole(store, key) or b"").decode())

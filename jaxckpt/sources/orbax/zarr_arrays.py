@@ -1,0 +1,114 @@
+"""Validates the Zarr 2 or Zarr 3 metadata of an Orbax array, and says where its chunks are."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxckpt.format import limits
+from jaxckpt.format.dtypes import EXTENDED, STANDARD, dtype_named
+from jaxckpt.plan.boxes import Shape, grid_shape
+from jaxckpt.sources.orbax.values import Stored
+from jaxckpt.sources.untrusted import Malformed, brief, checked_shape, expect
+
+# The most that a stored byte can decode to, for each codec that Orbax has used.
+EXPANSION = {None: 1, "gzip": 1032, "zstd": 2**15, "blosc": 2**15}
+_NUMPY_TYPE = re.compile(r"[<|][biufc][0-9]{1,2}")
+
+
+class ZarrArray(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunk: Shape
+    inner: Shape | None  # with Zarr 3's sharding codec, a chunk holds a grid of these, and then their index
+    codec: str | None
+    complete: bool  # every chunk was stored; otherwise an absent one is all zeros
+    find: Callable[[Shape], Stored | None]  # a chunk by its cell, with no I/O
+    chunk_key: Callable[[Shape], str]  # for messages
+
+
+def parse_array(
+    metadata: Any, leaf: str, prefix: str, lookup: Callable[[str], Stored | None], *, complete: bool
+) -> ZarrArray:
+    """The array that `metadata` describes. `lookup` finds its keys, which lie below `prefix`."""
+    version = expect(metadata, dict, f"the Zarr metadata of {leaf}").get("zarr_format")
+    inner = None
+    if version == 2:
+        name = expect(metadata["dtype"], str, f"the dtype of {leaf}")
+        name = np.dtype(name).name if _NUMPY_TYPE.fullmatch(name) else name
+        chunk, separator, first = metadata["chunks"], metadata.get("dimension_separator", "."), []
+        _require(metadata["order"] == "C" and not metadata.get("filters"), leaf, "filters or Fortran order")
+        codec = None if metadata["compressor"] is None else metadata["compressor"]["id"]
+    else:
+        _require(version == 3, leaf, f"Zarr format {brief(version)}")
+        name, grid, keys = metadata["data_type"], metadata["chunk_grid"], metadata["chunk_key_encoding"]
+        _require(grid["name"] == "regular" and keys["name"] == "default", leaf, "an unusual chunk grid")
+        chunk, first = grid["configuration"]["chunk_shape"], ["c"]
+        separator = _configuration(keys).get("separator", "/")
+        inner, codec = _codecs(metadata["codecs"], leaf)
+    _require(codec in EXPANSION, leaf, f"the codec {brief(codec)}")
+    _require(separator in (".", "/"), leaf, f"the key separator {brief(separator)}")
+    dtype = dtype_named(name) if name in STANDARD or name in EXTENDED else None
+    if dtype is None:
+        raise Malformed(f"gives {leaf} the dtype {brief(name)}, which jaxckpt does not read")
+
+    shape = checked_shape(metadata["shape"], dtype, leaf)
+    chunk = _tile(chunk, shape, dtype, leaf)
+    if inner is not None:
+        inner = _tile(inner, chunk, dtype, leaf)
+        _require(not any(n % part for n, part in zip(chunk, inner)), leaf, "uneven inner chunks")
+    if math.prod(grid_shape(shape, inner or chunk)) > limits.CHUNKS:
+        raise Malformed(f"gives {leaf} more than the limit of {limits.CHUNKS:,} chunks")
+
+    # With no fill value, tensorstore stores chunks of zeros too.
+    fill = metadata["fill_value"]
+    complete = complete or fill is None
+    _require(complete or fill in (0, [0, 0], "0x00"), leaf, f"the fill value {brief(fill)}")
+
+    def key(cell: Shape) -> str:
+        return str(separator).join([*first, *map(str, cell)]) or "0"
+
+    return ZarrArray(
+        shape, dtype, chunk, inner, codec, complete, lambda c: lookup(key(c)), lambda c: prefix + key(c)
+    )
+
+
+def _codecs(codecs: Any, leaf: str) -> tuple[Any, str | None]:
+    """The inner chunk shape and the compression of a Zarr 3 array."""
+    inner = None
+    if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
+        sharding = _configuration(codecs[0])
+        inner, codecs, index = sharding["chunk_shape"], sharding["codecs"], sharding["index_codecs"]
+        usual = [codec["name"] for codec in index] == ["bytes", "crc32c"] and _little_endian(index[0])
+        _require(usual and sharding.get("index_location", "end") == "end", leaf, "an unusual chunk index")
+        expect(inner, list, f"the inner chunk shape of {leaf}")
+    names = [codec["name"] for codec in codecs]
+    usual = names[:1] == ["bytes"] and len(names) <= 2 and _little_endian(codecs[0])
+    _require(usual, leaf, f"the codecs {brief(codecs)}")
+    return inner, names[1] if names[1:] else None
+
+
+def _configuration(entry: Any) -> dict[str, Any]:
+    return expect(expect(entry, dict, "a codec").get("configuration", {}), dict, "a codec's configuration")
+
+
+def _little_endian(codec: Any) -> bool:
+    return bool(_configuration(codec).get("endian", "little") == "little")
+
+
+def _tile(tile: Any, shape: Shape, dtype: np.dtype[Any], leaf: str) -> Shape:
+    extents = checked_shape(tile, dtype, f"the chunks of {leaf}")
+    if len(extents) != len(shape) or 0 in extents:
+        raise Malformed(f"gives {leaf} chunks of shape {brief(tile)}, which do not fit {list(shape)}")
+    if math.prod(grid_shape(shape, extents)) > limits.CHUNKS:
+        raise Malformed(f"gives {leaf} more than the limit of {limits.CHUNKS:,} chunks")
+    return extents
+
+
+def _require(holds: bool, leaf: str, feature: str) -> None:
+    if not holds:
+        raise Malformed(f"stores {leaf} with {feature}, which jaxckpt does not read")
