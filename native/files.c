@@ -35,28 +35,47 @@ bool direct_refused(int error) { return error == EINVAL || error == ENOTSUP || e
 
 #ifdef __linux__
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/vfs.h>
+
+#if !defined(SYS_cachestat) && (defined(__x86_64__) || defined(__aarch64__))
+#define SYS_cachestat 451
+#endif
 
 enum { EXT4 = 0xef53, XFS = 0x58465342, OVERLAY = 0x794c7630 };
 
-// A RAM disk gains nothing from direct I/O, and a network filesystem would lose its read-ahead and
-// write-behind, which hide the round trips.
-bool on_local_disk(int file) {
+// The kind of filesystem if it is one for local disks, else 0. A RAM disk gains nothing from direct I/O, and
+// a network filesystem would lose the read-ahead and write-behind that hide its round trips.
+static int local_filesystem(int file) {
     struct statfs filesystem;
-    if (fstatfs(file, &filesystem)) return false;
-    return filesystem.f_type == EXT4 || filesystem.f_type == XFS || filesystem.f_type == OVERLAY;
+    if (fstatfs(file, &filesystem)) return 0;
+    int kind = (int)filesystem.f_type;
+    return kind == EXT4 || kind == XFS || kind == OVERLAY ? kind : 0;
 }
 
-bool uncached(int file, uint64_t offset, uint64_t size) {
+bool on_local_disk(int file) { return local_filesystem(file); }
+
+bool only_on_local_disk(int file, uint64_t offset, uint64_t size) {
+    int filesystem = local_filesystem(file);
+    if (!filesystem) return false;
+    // The end is the fair sample: the start may have come in with whatever lies before it.
     unsigned char resident[256];
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE), pages = size / page, cached = 0;
     if (pages > sizeof resident) pages = sizeof resident;
-    // The end is the fair sample: the start may have come in with whatever lies before it.
-    uint64_t start = (offset + size) / page * page - pages * page;
-    void *mapping = mmap(NULL, pages * page, PROT_NONE, MAP_SHARED, file, (off_t)start);
+    offset = ((offset + size) / page - pages) * page;
+    size = pages * page;
+
+#ifdef SYS_cachestat
+    // Linux 6.5 can tell without a mapping, which contends with the other threads' page faults and made
+    // cached loads 40% slower. It does not see through an overlay.
+    uint64_t range[] = {offset, size}, counts[5];
+    if (filesystem != OVERLAY && !syscall(SYS_cachestat, file, range, counts, 0))
+        return counts[0] < pages / 2;
+#endif
+    void *mapping = mmap(NULL, size, PROT_NONE, MAP_SHARED, file, (off_t)offset);
     if (mapping == MAP_FAILED) return false;
-    bool known = !mincore(mapping, pages * page, resident);
-    munmap(mapping, pages * page);
+    bool known = !mincore(mapping, size, resident);
+    munmap(mapping, size);
     for (uint64_t i = 0; known && i < pages; i++) cached += resident[i] & 1;
     return known && cached < pages / 2;
 }
@@ -74,7 +93,7 @@ bool on_local_disk(int file) {
     return false;
 }
 
-bool uncached(int file, uint64_t offset, uint64_t size) {
+bool only_on_local_disk(int file, uint64_t offset, uint64_t size) {
     (void)file, (void)offset, (void)size;
     return false;
 }

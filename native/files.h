@@ -19,8 +19,8 @@ int sync_file(int file);
 // Whether the file is on a filesystem that keeps it on a local disk.
 bool on_local_disk(int file);
 
-// Whether most of a range is known to be absent from the page cache.
-bool uncached(int file, uint64_t offset, uint64_t size);
+// Whether it is, and most of a range is known to be absent from the page cache.
+bool only_on_local_disk(int file, uint64_t offset, uint64_t size);
 
 // Turns direct I/O on or off, and O_NONBLOCK off. Returns whether direct I/O is on.
 bool set_direct(int file, bool direct);

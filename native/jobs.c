@@ -148,7 +148,8 @@ bool parse_syncs(struct request *request, PyObject *keys, const char *root, enum
 static bool parse_copy(struct request *request, PyObject *object, struct read_job *job) {
     PyObject *destination, *strides;
     long long offset;
-    if (!is_tuple(object) || !PyArg_ParseTuple(object, "OLO!:Copy", &destination, &offset, &PyTuple_Type, &strides))
+    if (!is_tuple(object) ||
+        !PyArg_ParseTuple(object, "OLO!:Copy", &destination, &offset, &PyTuple_Type, &strides))
         return false;
     Py_buffer *view = hold(request, destination, PyBUF_STRIDES | PyBUF_WRITABLE);
     if (!view) return false;
@@ -169,7 +170,8 @@ static bool parse_copy(struct request *request, PyObject *object, struct read_jo
     // Negative numbers turn into huge ones, which are outside any range.
     struct copy *copy = &job->copies[job->copy_count++];
     *copy = (struct copy){view->buf, (uint64_t)offset, 0, (uint64_t)view->shape[last], axes, last};
-    return copy_prepare(copy, job->length) || refuse("The bytes of a copy must ascend, inside the range read.");
+    return copy_prepare(copy, job->length) ||
+           refuse("The bytes of a copy must ascend, inside the range read.");
 }
 
 static bool parse_copies(struct request *request, PyObject *copies, struct read_job *job) {
@@ -182,7 +184,8 @@ static bool parse_copies(struct request *request, PyObject *copies, struct read_
 static bool parse_read(struct request *request, PyObject *read, const char *root, struct read_job *job) {
     PyObject *key, *crcs, *copies, *leaf;
     long long offset, length;
-    if (!is_tuple(read) || !PyArg_ParseTuple(read, "OLLOOO:Read", &key, &offset, &length, &crcs, &copies, &leaf))
+    if (!is_tuple(read) ||
+        !PyArg_ParseTuple(read, "OLLOOO:Read", &key, &offset, &length, &crcs, &copies, &leaf))
         return false;
     if (offset < 0 || length < 0) return refuse("The offset and length of a read must not be negative.");
     job->offset = (uint64_t)offset;

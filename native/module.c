@@ -23,7 +23,8 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     PyObject *root;
     Py_ssize_t threads;
     int direct;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O&ni", names, PyUnicode_FSConverter, &root, &threads, &direct))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O&ni", names, PyUnicode_FSConverter, &root, &threads,
+                                     &direct))
         return NULL;
     Queue *self = (Queue *)PyType_GenericAlloc(type, 0);
     if (!self) {
@@ -34,7 +35,8 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     self->direct = (enum direct)direct;
     if (threads < 1)
         PyErr_SetString(PyExc_ValueError, "A queue needs at least one thread.");
-    else if ((self->tickets = PySet_New(NULL)) && !(self->pool = pool_start(lesser((size_t)threads, MOST_THREADS))))
+    else if ((self->tickets = PySet_New(NULL)) &&
+             !(self->pool = pool_start(lesser((size_t)threads, MOST_THREADS))))
         PyErr_SetFromErrno(PyExc_OSError);
     if (!self->pool) Py_CLEAR(self);
     return (PyObject *)self;
@@ -72,7 +74,8 @@ static void queue_dealloc(Queue *self) {
 
 static bool usable(Queue *self) {
     if (!pool_inherited(self->pool)) return true;
-    PyErr_SetString(PyExc_RuntimeError, "A save or load cannot go on in a forked process. Start another there.");
+    PyErr_SetString(PyExc_RuntimeError,
+                    "A save or load cannot go on in a forked process. Start another there.");
     return false;
 }
 
@@ -91,7 +94,8 @@ static PyObject *submit(Queue *self, PyObject *jobs, request_parser *parse) {
     PyObject *ticket = new_ticket();
     if (ticket) {
         struct request *request = request_of(ticket);
-        if (parse(request, jobs, PyBytes_AsString(self->root), self->direct) && !PySet_Add(self->tickets, ticket))
+        if (parse(request, jobs, PyBytes_AsString(self->root), self->direct) &&
+            !PySet_Add(self->tickets, ticket))
             pool_submit(request->pool = self->pool, &request->batch);
         else
             Py_CLEAR(ticket);
@@ -100,17 +104,24 @@ static PyObject *submit(Queue *self, PyObject *jobs, request_parser *parse) {
     return ticket;
 }
 
-static PyObject *queue_write(PyObject *self, PyObject *jobs) { return submit((Queue *)self, jobs, parse_writes); }
+static PyObject *queue_write(PyObject *self, PyObject *jobs) {
+    return submit((Queue *)self, jobs, parse_writes);
+}
 
-static PyObject *queue_read(PyObject *self, PyObject *jobs) { return submit((Queue *)self, jobs, parse_reads); }
+static PyObject *queue_read(PyObject *self, PyObject *jobs) {
+    return submit((Queue *)self, jobs, parse_reads);
+}
 
-static PyObject *queue_sync(PyObject *self, PyObject *keys) { return submit((Queue *)self, keys, parse_syncs); }
+static PyObject *queue_sync(PyObject *self, PyObject *keys) {
+    return submit((Queue *)self, keys, parse_syncs);
+}
 
 static PyObject *queue_wait(PyObject *object, PyObject *ticket) {
     Queue *self = (Queue *)object;
     struct request *request = request_of(ticket);
     if (!request || !usable(self)) return NULL;
-    if (request->pool != self->pool) return PyErr_Format(PyExc_ValueError, "The ticket is from another queue.");
+    if (request->pool != self->pool)
+        return PyErr_Format(PyExc_ValueError, "The ticket is from another queue.");
     // Giving up the GIL can mean waiting milliseconds for it, so look first.
     for (bool over = pool_wait(self->pool, &request->batch, 0); !over;) {
         if (PyErr_CheckSignals() || !usable(self)) return NULL;
@@ -122,7 +133,8 @@ static PyObject *queue_wait(PyObject *object, PyObject *ticket) {
     if (PySet_Discard(self->tickets, ticket) < 0) return NULL;
     struct outcome outcome = request->batch.outcome;
     bool wrote = request->batch.run == write_task && !outcome.problem;
-    return Py_BuildValue("inKN", (int)outcome.problem, (Py_ssize_t)outcome.job, (unsigned long long)outcome.detail,
+    return Py_BuildValue("inKN", (int)outcome.problem, (Py_ssize_t)outcome.job,
+                         (unsigned long long)outcome.detail,
                          wrote ? request_crcs(request) : Py_NewRef(Py_None));
 }
 

@@ -11,17 +11,9 @@
 
 #include "crc32c.h"
 
-#ifndef GATHER
-#define GATHER (256 * KIB)
-#endif
-#ifndef BOUNCE
-#define BOUNCE SCRATCH
-#endif
-#ifndef SLICE
-#define SLICE (32 * KIB)
-#endif
-#define DIRECT_FROM (256 * KIB)
-#define VECTORS 1024  // IOV_MAX on Linux and macOS
+#define SLICE (256 * KIB)        // stays in the CPU's cache between the CRC and the copy
+#define DIRECT_FROM (256 * KIB)  // smaller files measured about the same either way
+#define VECTORS 1024             // IOV_MAX on Linux and macOS
 
 // A file on its way out. Bytes wait in the worker's scratch buffer if `bounce` is set, else in `vectors`.
 struct output {
@@ -95,18 +87,17 @@ static int flush(struct output *out) {
     return write_all(out, &tail, 1);
 }
 
-// Each byte comes from memory once: whichever of the CRC and the copy is second finds it in the CPU's cache.
+// The CRC goes first and pulls the bytes into the CPU's cache, which measured a quarter faster than copying
+// first.
 static int append_block(struct output *out, const uint8_t *data, size_t size, uint32_t *crc) {
-    size_t capacity = out->bounce ? BOUNCE : GATHER;
+    size_t capacity = out->bounce ? SCRATCH : SLICE;
     while (size) {
-        size_t step = lesser(size, capacity - out->waiting);
-        if (out->bounce) {
-            step = lesser(step, SLICE);
-            *crc = crc32c(*crc, memcpy(out->worker->scratch + out->waiting, data, step), step);
-        } else {
-            *crc = crc32c(*crc, data, step);
+        size_t step = lesser(lesser(size, SLICE), capacity - out->waiting);
+        *crc = crc32c(*crc, data, step);
+        if (out->bounce)
+            memcpy(out->worker->scratch + out->waiting, data, step);
+        else
             out->vectors[out->vector_count++] = (struct iovec){(void *)data, step};
-        }
         out->waiting += step;
         data += step;
         size -= step;
@@ -129,6 +120,9 @@ static int write_parts(struct output *out, const struct write_job *job) {
     return flush(out);
 }
 
+// Filling and writing back the page cache takes most of a save's CPU time. Arrays are seldom aligned for
+// direct I/O, but a copy through one reused buffer costs far less. Reserving space first (fallocate) gained
+// nothing.
 static bool wants_direct(enum direct direct, int file, const struct write_job *job) {
     if (direct != DIRECT_WHERE_FASTER) return direct == DIRECT_WHERE_ALLOWED;
     uint64_t size = 0;

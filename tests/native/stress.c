@@ -43,9 +43,11 @@ static bool fails(enum call call, int file) {
     CHECK(sigismember(&blocked, SIGINT) && sigismember(&blocked, SIGTERM));
     CHECK(fcntl(file, F_GETFD) & FD_CLOEXEC);
     made[call]++;
-    if (failure[call]) return errno = failure[call];
-    if (call <= READ && refusing_direct && fcntl(file, F_GETFL) & O_DIRECT) return errno = EINVAL;
-    return call != CLOSE && awkward && !below(4) && (errno = EINTR);
+    bool direct = call <= READ && fcntl(file, F_GETFL) & O_DIRECT;
+    errno = failure[call];
+    if (!errno && refusing_direct && direct) errno = EINVAL;
+    if (!errno && awkward && call != CLOSE && !below(4)) errno = EINTR;
+    return errno;
 }
 
 static size_t cut(size_t size) { return awkward && below(2) ? 1 + below(size) : size; }
@@ -64,6 +66,14 @@ ssize_t __wrap_pwritev(int file, const struct iovec *vectors, int count, off_t o
 
 ssize_t __wrap_pread(int file, void *buffer, size_t size, off_t offset) {
     return fails(READ, file) ? -1 : __real_pread(file, buffer, cut(size), offset);
+}
+
+static bool old_kernel;
+
+long __real_syscall(long, long, long, long, long);
+
+long __wrap_syscall(long number, long a, long b, long c, long d) {
+    return old_kernel ? (errno = ENOSYS, -1) : __real_syscall(number, a, b, c, d);
 }
 
 int __wrap_fsync(int file) { return fails(SYNC, file) ? -1 : 0; }
@@ -97,7 +107,8 @@ static struct outcome write_file(struct pool *pool, struct write_job job, enum d
 
 static struct outcome read_all(struct pool *pool, struct read_job *jobs, size_t count, enum direct direct) {
     struct read_span *spans = calloc(plan_reads(jobs, count, NULL), sizeof *spans);
-    struct read_batch batch = {{.run = read_task, .tasks = plan_reads(jobs, count, spans)}, jobs, spans, direct};
+    struct read_batch batch = {
+        {.run = read_task, .tasks = plan_reads(jobs, count, spans)}, jobs, spans, direct};
     struct outcome outcome = finish(pool, &batch.batch);
     free(spans);
     return outcome;
@@ -204,11 +215,39 @@ static void fail_each_call(void) {
     pool_free(pool);
 }
 
+// Some mounts accept O_DIRECT and use the cache all the same. They also accept a misaligned read.
+static bool really_direct(int file) {
+    uint8_t byte;
+    return set_direct(file, true) && __real_pread(file, &byte, 1, 1) < 0;
+}
+
+// On a local disk, large files are written and read past the page cache, and the engine can tell what is in
+// it.
+static void bypass_the_cache(void) {
+    struct pool *pool = pool_start(1);
+    for (int round = 0; round < 2; round++) {
+        old_kernel = !round;
+        uint8_t crc[4];
+        struct write_job job = {new_path(), &(struct part){source, MIB}, 1, crc};
+        struct read_job read = {job.path, 0, MIB, crc, NULL, 0};
+        CHECK(!write_file(pool, job, DIRECT_WHERE_FASTER).problem);
+        CHECK(!read_all(pool, &read, 1, DIRECT_WHERE_FASTER).problem);
+        int file = open_file(job.path, O_RDONLY);
+        if (on_local_disk(file) && really_direct(file)) CHECK(only_on_local_disk(file, 0, MIB));
+        CHECK(!read_all(pool, &read, 1, DIRECT_NEVER).problem);
+        CHECK(!only_on_local_disk(file, 0, MIB));
+        __real_close(file);
+        free(job.path);
+    }
+    pool_free(pool);
+}
+
 // The ranges end where the allocation does, so a variant that reads too far is caught.
 static void compare_crc_variants(void) {
     for (size_t size = 0; size < 40000; size += 1 + size / 20)
         for (const struct crc32c_variant *variant = crc32c_variants(); variant->name; variant++)
-            CHECK(variant->run(7, source + SOURCE_SIZE - size, size) == crc32c(7, source + SOURCE_SIZE - size, size));
+            CHECK(variant->run(7, source + SOURCE_SIZE - size, size) ==
+                  crc32c(7, source + SOURCE_SIZE - size, size));
 }
 
 int main(int count, char **arguments) {
@@ -218,6 +257,7 @@ int main(int count, char **arguments) {
     for (size_t i = 0; i < SOURCE_SIZE / 4; i++) ((uint32_t *)source)[i] = (uint32_t)below(UINT32_MAX);
     compare_crc_variants();
     fail_each_call();
+    bypass_the_cache();
     share_a_pool(4, 12);
     for (size_t threads = 1; threads < 5; threads++) share_a_pool(threads, 0);
     awkward = true;

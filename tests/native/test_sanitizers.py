@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 NATIVE = HERE.parents[1] / "native"
 CORE = [path for path in NATIVE.glob("*.c") if path.stem not in ("jobs", "module")]
 FLAGS = ["-std=gnu11", "-O1", "-g", "-pthread", "-Wall", "-Wextra", "-U_FORTIFY_SOURCE"]
-WRAPPED = "-Wl,--wrap=pwritev,--wrap=pread,--wrap=fsync,--wrap=close"
+WRAPPED = "-Wl,--wrap=pwritev,--wrap=pread,--wrap=fsync,--wrap=close,--wrap=syscall"
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="the driver needs the GNU linker's --wrap")
