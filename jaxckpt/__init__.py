@@ -1,1 +1,91 @@
-"""Save and load JAX training state."""
+"""Save and load JAX training state, on any devices.
+
+import jaxckpt
+
+jaxckpt.save("checkpoint", state)
+state = jaxckpt.load("checkpoint")
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from jaxckpt.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CoordinationError,
+    CorruptCheckpointError,
+    MismatchError,
+    StorageError,
+    UnsupportedTypeError,
+)
+from jaxckpt.options import Options
+from jaxckpt.version import __version__
+
+# The rest is imported on first use, so that a program that only inspects never waits for JAX.
+_HOMES = {
+    "Checkpoint": "inspection",
+    "CheckpointManager": "manager.manager",
+    "LeafInfo": "inspection",
+    "PerProcess": "tree.per_process",
+    "SaveHandle": "saving.handle",
+    "SaveStats": "saving.handle",
+    "convert": "converting.convert",
+    "inspect": "inspection",
+    "load": "loading.load",
+    "open_zarr": "zarr_view.group",
+    "register": "tree.registry",
+    "save": "saving.save",
+    "save_async": "saving.save",
+    "verify": "verification",
+}
+
+if _typing.TYPE_CHECKING:
+    from jaxckpt.converting.convert import convert
+    from jaxckpt.inspection import Checkpoint, LeafInfo, inspect
+    from jaxckpt.loading.load import load
+    from jaxckpt.manager.manager import CheckpointManager
+    from jaxckpt.saving.handle import SaveHandle, SaveStats
+    from jaxckpt.saving.save import save, save_async
+    from jaxckpt.tree.per_process import PerProcess
+    from jaxckpt.tree.registry import register
+    from jaxckpt.verification import verify
+    from jaxckpt.zarr_view.group import open_zarr
+else:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'jaxckpt' has no attribute {name!r}")
+        globals()[name] = getattr(_importlib.import_module(f"jaxckpt.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__():
+        return __all__
+
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointExistsError",
+    "CheckpointManager",
+    "CheckpointNotFoundError",
+    "CoordinationError",
+    "CorruptCheckpointError",
+    "LeafInfo",
+    "MismatchError",
+    "Options",
+    "PerProcess",
+    "SaveHandle",
+    "SaveStats",
+    "StorageError",
+    "UnsupportedTypeError",
+    "__version__",
+    "convert",
+    "inspect",
+    "load",
+    "open_zarr",
+    "register",
+    "save",
+    "save_async",
+    "verify",
+]

@@ -45,6 +45,10 @@ def arrays_folder(attempt: str) -> str:
     return f"data-{attempt}/arrays"
 
 
+def pack_name(process: int, number: int) -> str:
+    return f"{process}-{number}"
+
+
 def pack_key(attempt: str, pack: str) -> str:
     return f"data-{attempt}/packs/{pack}"
 
@@ -52,6 +56,10 @@ def pack_key(attempt: str, pack: str) -> str:
 def chunk_name(cell: Sequence[int]) -> str:
     """Zarr's default chunk key with `.` as separator, which needs no folders to be made and synced."""
     return ".".join(["c", *map(str, cell)])
+
+
+def chunk_key(attempt: str, zarr_path: str, cell: Sequence[int]) -> str:
+    return f"data-{attempt}/arrays/{zarr_path}/{chunk_name(cell)}"
 
 
 def is_ours(key: str) -> bool:

@@ -35,6 +35,11 @@ def escape(key: str) -> str:
     return name or "~"
 
 
+def process_group(process: int) -> str:
+    """The group for a process's arrays under `PerProcess`. No key escapes to this name."""
+    return f"~process{process}"
+
+
 def node_paths(leaves: Iterable[Sequence[str]]) -> list[str]:
     """A Zarr path for each leaf, given its keys. It reads like the leaf's path wherever that is safe.
 

@@ -64,8 +64,9 @@ def slab_shape(shape: Shape, elements: int) -> Shape:
     return tuple(reversed(tile))
 
 
-def slabs(shape: Shape, elements: int) -> Iterator[Box]:
-    """Contiguous boxes of at most `elements` that cover `shape` in C order."""
+def slabs(box: Box, elements: int) -> Iterator[Box]:
+    """Boxes of at most `elements`, each contiguous within `box`, that cover it in C order."""
+    shape = box_shape(box)
     tile = slab_shape(shape, elements)
     for cell in cells(whole(shape), tile):
-        yield tuple([(start, min(stop, n)) for (start, stop), n in zip(cell_box(cell, tile), shape)])
+        yield tuple([(low + a, min(low + b, high)) for (a, b), (low, high) in zip(cell_box(cell, tile), box)])

@@ -75,7 +75,7 @@ class OwnSource:
                 number = number * count + index
             file, offset, length, crcs = manifest.chunks.row(manifest.first_row[array] + number)
             if file == OWN_FILE:
-                key = f"{layout.arrays_folder(manifest.attempt)}/{zarr}/{layout.chunk_name(cell)}"
+                key = layout.chunk_key(manifest.attempt, zarr or "", cell)
             else:
                 key = layout.pack_key(manifest.attempt, manifest.packs[file - 1][0])
             return [Extent(key, offset, length, crcs)]

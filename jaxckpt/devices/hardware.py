@@ -1,0 +1,53 @@
+"""Which devices there are, and which of them are accelerators. Nothing else looks at a device's platform."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+Device = Any
+
+
+def is_accelerator(device: Device) -> bool:
+    return bool(device.platform != "cpu")
+
+
+def default_devices() -> list[Device]:
+    """The accelerators of all processes, or the CPU devices if there are none."""
+    devices = jax.devices()
+    return [device for device in devices if is_accelerator(device)] or devices
+
+
+def cpu_devices() -> list[Device]:
+    """The CPU devices of all processes. There are none where `JAX_PLATFORMS` leaves the CPU out."""
+    try:
+        return [device for device in jax.devices("cpu") if not is_accelerator(device)]
+    except RuntimeError:
+        return []
+
+
+def own(devices: list[Device]) -> list[Device]:
+    """Those that this process can address."""
+    process = jax.process_index()
+    return [device for device in devices if device.process_index == process]
+
+
+def shares_host_memory(device: Device, dtype: np.dtype[Any]) -> bool:
+    """Whether a shard and a NumPy array can be the same bytes. XLA packs sub-byte types, and NumPy does not."""
+    return not is_accelerator(device) and jax.dtypes.itemsize_bits(dtype) >= 8
+
+
+def is_offloaded(sharding: jax.sharding.Sharding, device: Device) -> bool:
+    """Whether `sharding` names some memory other than the device's own."""
+    return sharding.memory_kind not in (None, device.default_memory().kind)
+
+
+@contextlib.contextmanager
+def on_one_device() -> Iterator[None]:
+    """Lets a single shard be sliced or moved, bit for bit, whatever settings the calling thread has."""
+    with jax.set_mesh(None), jax.enable_x64(True), jax.transfer_guard("allow"):
+        yield

@@ -1,0 +1,83 @@
+"""Every use of JAX's private API.
+
+The array functions are shortcuts, several times quicker for each shard. Where a release of JAX drops what one
+relies on, it falls back on the public route.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import numpy.typing as npt
+from jax.sharding import Sharding
+
+_put: Any
+try:
+    from jax._src.core import ShapedArray, update_aval_with_sharding
+    from jax._src.interpreters.pxla import batched_device_put as _put
+    from jax._src.lib import xla_client
+except ImportError:
+    _put = None
+
+
+def shard_arrays(array: jax.Array) -> Sequence[jax.Array]:
+    """One single-device array for each addressable device, in the sharding's order."""
+    return getattr(array, "_arrays", None) or [shard.data for shard in array.addressable_shards]
+
+
+def host_values(shards: Sequence[Any]) -> list[npt.NDArray[Any]]:
+    """The values of single-device arrays: views for host memory, copies otherwise."""
+    try:
+        return [shard._single_device_array_to_np_array_did_copy()[0] for shard in shards]
+    except AttributeError:
+        return [np.asarray(shard) for shard in shards]
+
+
+def assemble(
+    shape: tuple[int, ...],
+    sharding: Sharding,
+    devices: Sequence[Any],
+    values: Sequence[Any],
+    *,
+    weak: bool,
+    committed: bool,
+) -> jax.Array:
+    """An array from the value of each addressable device, with no collective. Aligned host memory is not copied."""
+    if _put is not None:
+        aval = _aval(shape, values[0].dtype, weak, sharding)
+        put = xla_client.batched_device_put if isinstance(values[0], np.ndarray) else _put
+        return put(aval, sharding, values, list(devices), committed)  # type: ignore[no-any-return]
+    if committed:
+        places = [
+            jax.sharding.make_single_device_sharding(d, memory_kind=sharding.memory_kind) for d in devices
+        ]
+        array = jax.make_array_from_single_device_arrays(
+            shape, sharding, jax.device_put(list(values), places)
+        )
+    else:
+        with jax.default_device(devices[0]):
+            array = jax.device_put(np.asarray(values[0]))
+    if weak:
+        from jax.extend.core.primitives import convert_element_type_p
+
+        array = convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+    return array
+
+
+@functools.lru_cache(maxsize=1024)
+def _aval(shape: tuple[int, ...], dtype: np.dtype[Any], weak: bool, sharding: Sharding) -> Any:
+    aval: Any = ShapedArray
+    return update_aval_with_sharding(aval(shape, dtype, weak), sharding)
+
+
+def key_value_client() -> Any:
+    """The client of `jax.distributed`'s key-value service, or None where it was not initialized."""
+    if not jax.distributed.is_initialized():
+        return None
+    from jax._src.distributed import global_state
+
+    return global_state.client

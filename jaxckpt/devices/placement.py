@@ -1,0 +1,261 @@
+"""Decides where each loaded array lands."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+
+from jaxckpt.devices import fitting, hardware
+from jaxckpt.devices.hardware import Device
+from jaxckpt.devices.shardings import axes_of, partition_of
+from jaxckpt.errors import MismatchError
+from jaxckpt.format.arrays import ArrayInfo, MeshSpec, Spec
+from jaxckpt.text import array_text, printable
+
+_UNPLACED = Spec(committed=False)
+
+
+class Leaf(Protocol):
+    """What is known of a leaf that bears on its place."""
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def info(self) -> ArrayInfo: ...
+    @property
+    def like(self) -> Any: ...
+    @property
+    def to(self) -> Any: ...
+    @property
+    def logical_axes(self) -> tuple[Any, ...] | None: ...
+
+
+class Target(NamedTuple):
+    sharding: Sharding
+    committed: bool = True
+
+
+class Placement:
+    """The places of one load's leaves, under the calling thread's mesh and default device.
+
+    No backend is started until some leaf needs a device.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf], rules: Any) -> None:
+        self._leaves = leaves
+        self._rules = _checked_rules(rules)
+        mesh = jax.sharding.get_mesh()
+        self._ambient = None if mesh.empty else mesh
+        self._default = jax.config.jax_default_device  # type: ignore[attr-defined]
+        self._known: dict[Any, Target | None] = {}
+        if (
+            rules is not None
+            and leaves
+            and not self._ambient
+            and not any(isinstance(x.to, Mesh) for x in leaves)
+        ):
+            raise ValueError(
+                "rules= needs a mesh to map onto. Pass to=mesh, or load under jax.set_mesh(mesh)."
+            )
+
+    def target(self, leaf: Leaf) -> Target | None:
+        """Where `leaf` lands. None stands for NumPy."""
+        like = leaf.like
+        committed = like.committed if isinstance(like, jax.Array) else True
+        key = (leaf.info, leaf.to, leaf.logical_axes, type(like), getattr(like, "sharding", None), committed)
+        try:
+            return self._known[key]
+        except KeyError:
+            target = self._known[key] = self._choose(leaf)
+        except TypeError:  # something unhashable, which `_choose` may have more to say about
+            target = self._choose(leaf)
+        if target is not None:
+            _check(leaf, target.sharding)
+        return target
+
+    def _choose(self, leaf: Leaf) -> Target | None:
+        to, like, saved = leaf.to, leaf.like, leaf.info.spec or _UNPLACED
+        for_jax = leaf.info.kind == "jax" if like is None else not isinstance(like, np.ndarray | np.generic)
+        if isinstance(to, str) and to == "numpy":
+            return None
+        if to is not None:
+            if not isinstance(to, Mesh | Sharding | jax.Device):
+                raise TypeError(
+                    f"to= gives {to!r} for {printable(leaf.path)}. "
+                    'Give "numpy", a device, a sharding, a Mesh, or a tree of those.'
+                )
+            if not for_jax and (leaf.info.kind == "scalar" or not _jax_holds(leaf.info.dtype)):
+                return None  # such as a data loader's int64 state, in a tree that is sent to a mesh
+            if isinstance(to, Mesh):
+                return self._on_mesh(leaf, to)
+            return Target(to) if isinstance(to, Sharding) else _on_device(to, saved.memory_kind, True)
+        if not for_jax:
+            return None
+
+        sharding = getattr(like, "sharding", None)
+        if isinstance(sharding, Sharding) and not _is_abstract(sharding):
+            return Target(sharding, like.committed if isinstance(like, jax.Array) else True)
+
+        spec = self._spec(leaf)
+        if self._default is not None and not spec.mesh.names:
+            default = self._default
+            device = jax.local_devices(backend=default)[0] if isinstance(default, str) else default
+            return _on_device(device, spec.memory_kind, spec.committed)
+        if self._ambient is not None:
+            return self._on_mesh(leaf, self._ambient)
+
+        moved_to_cpu = spec.mesh.on_host and self._pool_key(spec.mesh)[0]
+        if not spec.mesh.names and not spec.committed:
+            return _on_device(hardware.own(self._pool(spec.mesh))[0], spec.memory_kind, moved_to_cpu)
+        place = self._fitted[spec.mesh]
+        if isinstance(place, Mesh):
+            return _named(place, spec.partition, leaf.info.leaf_shape, spec.memory_kind)
+        return _on_device(place, spec.memory_kind, True)
+
+    def _on_mesh(self, leaf: Leaf, mesh: Mesh) -> Target:
+        like, saved = _named_sharding(leaf.like), leaf.info.spec or _UNPLACED
+        partition: Sequence[Any]
+        if leaf.logical_axes is not None and (self._rules is not None or not (like or saved.mesh.names)):
+            partition = fitting.apply_rules(leaf.logical_axes, self._rules or ())
+        else:
+            partition = partition_of(like) if like else saved.partition
+        return _named(mesh, partition, leaf.info.leaf_shape, self._spec(leaf).memory_kind)
+
+    def _spec(self, leaf: Leaf) -> Spec:
+        """The saved spec, with the axes of `like`'s sharding in its place if that has any."""
+        saved, like = leaf.info.spec or _UNPLACED, _named_sharding(leaf.like)
+        if like is None:
+            return saved
+        axes = axes_of(like.mesh)
+        same_devices = saved.mesh.names and (saved.mesh.whole or like.mesh.size == np.prod(saved.mesh.sizes))
+        base = saved.mesh if same_devices else MeshSpec()
+        mesh = base._replace(names=axes.names, sizes=axes.sizes, types=axes.types)
+        memory_kind = (
+            saved.memory_kind if _is_abstract(like) and like.memory_kind is None else like.memory_kind
+        )
+        return Spec(mesh, partition_of(like), memory_kind)
+
+    def _pool_key(self, mesh: MeshSpec) -> tuple[bool, bool]:
+        """Whether the mesh returns to the CPU beside an accelerator, and whether to this process's devices."""
+        beside = (
+            mesh.on_host and hardware.is_accelerator(hardware.default_devices()[0]) and hardware.cpu_devices()
+        )
+        return bool(beside), mesh.local and jax.process_count() > 1
+
+    def _pool(self, mesh: MeshSpec) -> list[Device]:
+        on_cpu, local = self._pool_key(mesh)
+        devices = hardware.cpu_devices() if on_cpu else hardware.default_devices()
+        return hardware.own(devices) if local else devices
+
+    @functools.cached_property
+    def _fitted(self) -> dict[MeshSpec, Mesh | Device]:
+        """For each saved mesh, its like on the devices at hand."""
+        loads: dict[MeshSpec, fitting.Loads] = defaultdict(Counter)
+        for leaf in self._leaves:
+            spec = self._spec(leaf)
+            if spec.mesh.names or spec.committed:
+                loads[spec.mesh][leaf.info.leaf_shape, spec.partition] += leaf.info.nbytes
+        pools: dict[tuple[bool, bool], list[MeshSpec]] = defaultdict(list)
+        for mesh in sorted(loads, key=lambda mesh: not mesh.names):
+            pools[self._pool_key(mesh)].append(mesh)
+
+        fitted: dict[MeshSpec, Mesh | Device] = {}
+        for meshes in pools.values():
+            pool = self._pool(meshes[0])
+            seats, own = fitting.seat(meshes, len(pool)), hardware.own(pool)
+            # One `jit` needs its arrays' devices in one order, so the first mesh of a group sets it for the rest.
+            leaders: dict[fitting.Seats, Mesh] = {}
+            named_groups = {mesh.group for mesh in meshes if mesh.names}
+            for mesh in meshes:
+                run = seats[mesh.group]
+                if mesh.names:
+                    sizes = fitting.resize(mesh, run.size, loads[mesh])
+                    devices = pool[run.first : run.first + run.size]
+                    fitted[mesh] = _make_mesh(mesh, sizes, devices, leaders.get(run))
+                    leaders.setdefault(run, fitted[mesh])
+                elif mesh.group in named_groups:  # it shared its one device with a mesh that may have grown
+                    fitted[mesh] = leaders[run] if run.size > 1 else pool[run.first]
+                else:
+                    fitted[mesh] = own[run.first % len(own)]
+        return fitted
+
+
+def _make_mesh(mesh: MeshSpec, sizes: tuple[int, ...], devices: list[Device], leader: Mesh | None) -> Mesh:
+    types = tuple(AxisType.Explicit if kind == "explicit" else AxisType.Auto for kind in mesh.types)
+    if leader is None:
+        try:
+            return jax.make_mesh(sizes, mesh.names, axis_types=types, devices=devices)
+        except (ValueError, AssertionError, NotImplementedError):
+            pass  # it refuses several slices, and shapes that do not suit a TPU's links
+    order = np.array(devices) if leader is None else leader.devices
+    return Mesh(order.reshape(sizes), mesh.names, axis_types=types)
+
+
+def _named(mesh: Mesh, partition: Sequence[Any], shape: tuple[int, ...], memory_kind: str | None) -> Target:
+    names = {str(name): name for name in mesh.axis_names}
+    fitted = fitting.fit_partition(partition, shape, dict(zip(names, mesh.axis_sizes)))
+    spec = PartitionSpec(*(tuple(names[name] for name in fitting.names_in(axes)) or None for axes in fitted))  # type: ignore[no-untyped-call]
+    kind = _supported(memory_kind, mesh.local_devices[0]) if memory_kind and mesh.local_devices else None
+    return Target(NamedSharding(mesh, spec, memory_kind=kind))
+
+
+def _on_device(device: Device, memory_kind: str | None, committed: bool) -> Target:
+    kind = _supported(memory_kind, device)
+    return Target(make_single_device_sharding(device, memory_kind=kind), committed or kind is not None)
+
+
+def _supported(memory_kind: str | None, device: Device) -> str | None:
+    return memory_kind if any(m.kind == memory_kind for m in device.addressable_memories()) else None
+
+
+def _is_abstract(sharding: Sharding) -> bool:
+    return isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh)
+
+
+def _named_sharding(like: Any) -> NamedSharding | None:
+    sharding = getattr(like, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def _jax_holds(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind not in "USmM" and jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
+def _check(leaf: Leaf, sharding: Sharding) -> None:
+    info = leaf.info
+    what = f"{printable(leaf.path) or 'The array'} is {array_text(info.dtype, info.leaf_shape)}"
+    if info.dtype.kind in "USmM":
+        raise MismatchError(f'{what}, which JAX cannot hold. Load it with to="numpy".')
+    if not _jax_holds(info.dtype):
+        raise MismatchError(
+            f"{what}, which JAX would narrow to {jax.dtypes.canonicalize_dtype(info.dtype)} while x64 is off.\n"
+            'Set jax_enable_x64, load with to="numpy", or pass cast=True and a `like` of the narrower type.'
+        )
+    try:
+        if isinstance(sharding, NamedSharding) and any(partition_of(sharding)[len(info.leaf_shape) :]):
+            raise ValueError("the spec has more dimensions than the array")
+        if _is_abstract(sharding):
+            raise ValueError("its mesh is abstract")
+        sharding.shard_shape(info.leaf_shape)
+    except (ValueError, IndexError) as error:
+        raise MismatchError(
+            f"{what}, which cannot take the sharding {sharding}: {error}\n"
+            "Give this leaf a sharding of its own, or pass to=mesh, which drops the axes that do not divide."
+        ) from None
+
+
+def _checked_rules(rules: Any) -> list[tuple[str, Any]] | None:
+    if rules is None:
+        return None
+    pairs = list(rules.items() if isinstance(rules, Mapping) else rules)
+    if not all(
+        isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs
+    ):
+        raise TypeError(f"rules= must be pairs such as [('embed', None), ('mlp', 'model')], not {rules!r}.")
+    return [(name, axes) for name, axes in pairs]

@@ -1,0 +1,120 @@
+"""Gets shards' bytes into host memory, and keeps them there when their array may be donated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+import numpy.typing as npt
+from jax.sharding import make_single_device_sharding
+
+from jaxckpt.devices import hardware
+from jaxckpt.devices.jax_internals import host_values, shard_arrays
+
+Slices = tuple[slice, ...] | None  # a part of a shard, or None for all of it
+Arrival = Callable[[], npt.NDArray[Any]]  # waits for a copy, and returns it
+
+
+class Piece(Protocol):
+    @property
+    def shard(self) -> int: ...
+    @property
+    def slices(self) -> Slices: ...
+
+
+class HostShards:
+    """Shards that are host memory already. A snapshot is a view, since JAX will not donate a viewed buffer."""
+
+    copies = False
+
+    def __init__(self, array: jax.Array, positions: Mapping[int, int]) -> None:
+        self._array: Any = array
+        self._positions = positions
+        self._held: dict[int, npt.NDArray[Any]] = {}
+
+    def detach(self, shards: Sequence[int], pieces: Sequence[Piece] | None) -> None:
+        self._held = dict(zip(shards, self._views(shards)))
+        self._array = None
+
+    def fetch(self, shard: int, slices: Slices) -> Arrival:
+        value = self._held[shard] if self._array is None else self._views([shard])[0]
+        return lambda: value if slices is None else value[slices]
+
+    def _views(self, shards: Sequence[int]) -> list[npt.NDArray[Any]]:
+        arrays = shard_arrays(self._array)
+        return host_values([arrays[self._positions[shard]] for shard in shards])
+
+
+class OffloadedShards(HostShards):
+    """An accelerator's shards in host memory. A view would make their donation fail, so a snapshot is a copy."""
+
+    def detach(self, shards: Sequence[int], pieces: Sequence[Piece] | None) -> None:
+        super().detach(shards, pieces)
+        self._held = {shard: view.copy() for shard, view in self._held.items()}
+
+
+class DeviceShards:
+    """Shards that must be copied out. Copies go to pinned memory, and run while the caller does other things.
+
+    `np.asarray` on the shard itself would go through pageable memory, and JAX would keep the copy for as long as
+    the array lives.
+    """
+
+    copies = True
+
+    def __init__(self, array: jax.Array, positions: Mapping[int, int]) -> None:
+        self._array: Any = array
+        self._positions = positions
+        self._held: dict[Any, jax.Array] = {}
+
+    def detach(self, shards: Sequence[int], pieces: Sequence[Piece] | None) -> None:
+        """Start copying whole `shards`, or only `pieces` of them. A later donation waits for the copies."""
+        if pieces is None:
+            self._held = {shard: self._start(shard, None) for shard in shards}
+        else:
+            for piece in pieces:
+                copy = self._held[_key(piece.shard, piece.slices)] = self._start(piece.shard, piece.slices)
+                if piece.slices is not None:
+                    copy.block_until_ready()  # each slice takes device memory until it has left
+        self._array, self.copies = None, False
+
+    def fetch(self, shard: int, slices: Slices) -> Arrival:
+        if self._array is not None:
+            copy, slices = self._start(shard, slices), None
+        elif shard in self._held:
+            copy = self._held[shard]
+        else:
+            copy, slices = self._held[_key(shard, slices)], None
+        return lambda: host_values([copy])[0][... if slices is None else slices]
+
+    def _start(self, shard: int, slices: Slices) -> jax.Array:
+        part = shard_arrays(self._array)[self._positions[shard]]
+        [device] = part.devices()
+        pinned = any(memory.kind == "pinned_host" for memory in device.addressable_memories())
+        with hardware.on_one_device():
+            if slices is not None:  # a dynamic slice compiles once for all the chunks of a shape
+                part = jax.lax.dynamic_slice(
+                    part, [s.start for s in slices], [s.stop - s.start for s in slices]
+                )
+            place = make_single_device_sharding(device, memory_kind="pinned_host" if pinned else None)
+            copy: jax.Array = jax.device_put(part, place, may_alias=False)
+            if not pinned:
+                copy.copy_to_host_async()
+        return copy
+
+
+def _key(shard: int, slices: Slices) -> Any:
+    return shard if slices is None else (shard, *(s.start for s in slices))
+
+
+Shards = HostShards | DeviceShards
+
+
+def route(sharding: jax.sharding.Sharding, dtype: np.dtype[Any]) -> type[Shards]:
+    """How the bytes of an array reach the host."""
+    device = next(iter(sharding.addressable_devices), None)
+    if device is None or hardware.shares_host_memory(device, dtype):
+        return HostShards
+    return OffloadedShards if hardware.is_offloaded(sharding, device) else DeviceShards

@@ -1,0 +1,96 @@
+"""`inspect`: what a checkpoint holds, with no devices and no array read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxckpt.format.arrays import Partition
+from jaxckpt.format.nodes import Value
+from jaxckpt.format.paths import Leaf, leaves
+from jaxckpt.options import Options, or_default
+from jaxckpt.sources.base import Source
+from jaxckpt.sources.latest import read_latest
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeafInfo:
+    """One leaf of a checkpoint.
+
+    Attributes:
+        shape: The array's shape, or `()` for a leaf that is not an array.
+        dtype: The array's NumPy dtype. For typed PRNG keys it is a name such as `"key<threefry2x32>"`, and for
+            other leaves the name of the type, such as `"int"`.
+        spec: The mesh axes that split each dimension, or None if it was not on a mesh.
+        mesh: The size of each axis of its mesh, or None.
+        logical_axes: Flax's logical axis names, or None.
+        memory_kind: Such as `"pinned_host"`, or None for a device's own memory.
+        nbytes: The array's bytes before compression, or 0.
+        value: The leaf itself, if it is a number, text or the like.
+    """
+
+    shape: tuple[int, ...] = ()
+    dtype: np.dtype[Any] | str
+    spec: Partition | None = None
+    mesh: Mapping[str, int] | None = None
+    logical_axes: tuple[Any, ...] | None = None
+    memory_kind: str | None = None
+    nbytes: int = 0
+    value: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """What `inspect` returns. It prints as a table.
+
+    Attributes:
+        path: Its absolute path or URL.
+        format: `"jaxckpt"`, `"orbax"`, `"flax"` or `"safetensors"`.
+        leaves: Each leaf by its path.
+        metadata: What was saved as `metadata`, or None.
+        nbytes: The bytes of all its arrays before compression. A tied variable counts once.
+    """
+
+    path: str
+    format: str
+    leaves: Mapping[str, LeafInfo]
+    metadata: Any
+    nbytes: int
+
+
+def inspect(path: str | os.PathLike[str], *, options: Options | None = None) -> Checkpoint:
+    """List the leaves of the checkpoint at `path`, with their shapes, dtypes and specs.
+
+    print(jaxckpt.inspect("runs/gpt/400"))
+    """
+    return read_latest(path, or_default(options), summarize)
+
+
+def summarize(source: Source) -> Checkpoint:
+    return Checkpoint(
+        path=source.url,
+        format=source.format,
+        leaves={leaf.path: _leaf_info(leaf, source) for leaf in leaves(source.root)},
+        metadata=source.metadata,
+        nbytes=sum([info.nbytes for info in source.arrays]),
+    )
+
+
+def _leaf_info(leaf: Leaf, source: Source) -> LeafInfo:
+    if isinstance(leaf.node, Value):
+        return LeafInfo(dtype=type(leaf.node.value).__name__, value=leaf.node.value)
+    info = source.arrays[leaf.node.array]
+    spec = info.spec if info.spec and info.spec.mesh.names else None
+    return LeafInfo(
+        shape=info.leaf_shape,
+        dtype=f"key<{info.key_impl}>" if info.key_impl else info.dtype,
+        spec=spec.partition if spec else None,
+        mesh=dict(zip(spec.mesh.names, spec.mesh.sizes)) if spec else None,
+        logical_axes=leaf.logical_axes,
+        memory_kind=info.spec.memory_kind if info.spec else None,
+        nbytes=info.nbytes,
+    )

@@ -1,0 +1,1 @@
+"""The load pipeline: match, place, read, and build the tree."""

@@ -1,0 +1,39 @@
+"""Host memory that is quick to fill, and that JAX on the CPU can adopt without a copy."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+_XLA_ALIGNMENT = 64
+_PAGE = 4096
+_HUGE_PAGE = 2**21
+_WORTH_MAPPING = 2**20
+
+
+def allocate(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[npt.NDArray[Any]]:
+    """`count` aligned, uninitialised arrays. They share an allocation, since one leaf's shards die together."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not nbytes:
+        return [np.empty(shape, dtype)] * count
+    step = nbytes + -nbytes % (_PAGE if nbytes >= _WORTH_MAPPING else _XLA_ALIGNMENT)
+    memory = _aligned(step * count)
+    return [np.ndarray(shape, dtype, memory, step * number) for number in range(count)]
+
+
+def _aligned(nbytes: int) -> npt.NDArray[np.uint8]:
+    if nbytes < _WORTH_MAPPING or not hasattr(mmap, "MADV_HUGEPAGE"):
+        memory = np.empty(nbytes + _XLA_ALIGNMENT, np.uint8)
+        return memory[-memory.ctypes.data % _XLA_ALIGNMENT :]
+    # Faulting in 4 KiB pages costs more than reading into them. The slack is never touched, so it takes no memory.
+    mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    memory = np.frombuffer(mapping, np.uint8)
+    start = -memory.ctypes.data % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # the kernel may have no huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
+    return memory[start : start + nbytes]

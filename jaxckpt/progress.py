@@ -1,0 +1,62 @@
+"""A progress bar for long work."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+from jaxckpt.options import Options
+from jaxckpt.text import printable
+
+_PATIENCE = 1.0  # quicker work shows nothing
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: int, done: Callable[[], int], options: Options) -> Iterator[None]:
+    """Show on stderr how many of `total` bytes are `done` while the block runs."""
+    wanted = options.progress
+    if wanted is None:
+        with contextlib.suppress(AttributeError, ValueError):  # stderr may be None or closed
+            wanted = sys.stderr.isatty()
+    if not wanted:
+        yield
+        return
+    ended = threading.Event()
+    patience = 0 if options.progress else _PATIENCE
+    thread = threading.Thread(target=_draw, args=(label, total, done, patience, ended), daemon=True)
+    with contextlib.suppress(RuntimeError):  # no thread starts while the interpreter shuts down
+        thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        if thread.is_alive():
+            thread.join()
+
+
+def _draw(label: str, total: int, done: Callable[[], int], patience: float, ended: threading.Event) -> None:
+    if patience and ended.wait(patience):
+        return
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        auto_refresh=False,
+        transient=console.is_terminal,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        label = printable(label)
+        task = bar.add_task(label if len(label) <= 40 else f"{label[:10]}…{label[-29:]}", total=total)
+        while not ended.wait(0.1):
+            bar.update(task, completed=done(), refresh=True)
+        bar.update(task, completed=done())

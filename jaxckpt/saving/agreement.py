@@ -1,0 +1,97 @@
+"""Checks that the processes are saving the same tree to the same place."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+
+from jaxckpt.errors import CoordinationError
+from jaxckpt.format.checksums import block_crcs
+from jaxckpt.format.node_codec import encode_node, encode_value
+from jaxckpt.format.nodes import ArrayRef, Value
+from jaxckpt.format.paths import leaves
+from jaxckpt.format.per_process import without_parts
+from jaxckpt.options import Options
+from jaxckpt.plan.writes import everything
+from jaxckpt.saving.contents import Array, Contents, chunk_target
+from jaxckpt.saving.writer import fetch
+from jaxckpt.team import Team
+from jaxckpt.text import array_text, printable
+
+_SHOWN = 10
+
+
+def check_agreement(team: Team, contents: Contents, url: str, overwrite: bool, options: Options) -> None:
+    """Raise on every process if any differs. Only a digest is sent, unless there is a difference to name."""
+    root = without_parts(contents.root)
+    call = {
+        "the path": url,
+        "overwrite": str(overwrite),
+        "Options.compression": str(options.compression),
+        "Options.pack_below": str(options.pack_below),
+        "the chunk size, from Options.memory_limit": str(chunk_target(options)),
+        "metadata": _brief(contents.metadata, encode_value(contents.metadata)),
+    }
+    arrays = [_array_text(array, team) for array in contents.arrays[: contents.shared]]
+    structure = _digest(encode_node(root))
+    if team.agree(_digest([call, arrays, structure]), lambda digests: len(set(digests)) == 1):
+        return
+    tree = {}
+    for leaf in leaves(root):
+        if isinstance(leaf.node, ArrayRef):
+            tree[leaf.path] = arrays[leaf.node.array]
+        else:
+            tree[leaf.path] = _brief(
+                leaf.node.value if isinstance(leaf.node, Value) else leaf.node, encode_node(leaf.node)
+            )
+    team.agree([call, tree], _raise_differences)
+
+
+def _array_text(array: Array, team: Team) -> str:
+    info = array.info
+    text = array_text(info.key_impl or info.dtype, info.leaf_shape) + (f" {info.spec}" if info.spec else "")
+    details: list[Any] = [repr(info), array.grid.chunk_shape, hash(array.grid.holders)]
+    for chunk in everything(array.grid).chunks if array.compared else ():
+        team.check()
+        details.append(block_crcs(fetch([(array, chunk)])[0]))
+    return f"{text} (digest {_digest(details)[:12]})"
+
+
+def _brief(value: Any, encoded: Any) -> str:
+    text = hex(value) if isinstance(value, int) and value.bit_length() > 128 else repr(value)
+    return text if len(text) <= 60 else f"{text[:40]}... (digest {_digest(encoded)[:12]})"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(msgpack.packb(value, unicode_errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+def _raise_differences(views: Sequence[Any]) -> None:
+    for part, subject, remedy in (
+        (0, "different paths or settings", "Every process must make the same call."),
+        (
+            1,
+            "different trees or host values",
+            "Every process must save the same tree. Wrap whatever is meant to differ in jaxckpt.PerProcess(...).",
+        ),
+    ):
+        first = views[0][part]
+        for index, view in enumerate(views):
+            other = view[part]
+            lines = [
+                f"  {printable(name) or 'the root'}: {printable(first.get(name, 'absent'))} on process 0, "
+                f"{printable(other.get(name, 'absent'))} on process {index}"
+                for name in first | other
+                if first.get(name) != other.get(name)
+            ]
+            if lines:
+                more = [f"  and {len(lines) - _SHOWN} more"] if lines[_SHOWN:] else []
+                heading = f"The processes are saving with {subject}:"
+                raise CoordinationError("\n".join([heading, *lines[:_SHOWN], *more, remedy]))
+    raise CoordinationError(
+        "The processes are saving different trees: the leaves agree, but not their order or their containers.\n"
+        "Build the tree the same way on every process; iterating over a set is a common cause."
+    )

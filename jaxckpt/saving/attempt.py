@@ -1,0 +1,163 @@
+"""One attempt to write a checkpoint, from the first look at the storage to the commit."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from jaxckpt import memory
+from jaxckpt.errors import CheckpointExistsError, CoordinationError
+from jaxckpt.format import compression, layout, zarr_metadata
+from jaxckpt.format.array_codec import ArrayRecord
+from jaxckpt.format.manifest import encode_manifest
+from jaxckpt.options import Options
+from jaxckpt.saving import snapshot
+from jaxckpt.saving.agreement import check_agreement
+from jaxckpt.saving.contents import Contents
+from jaxckpt.saving.merge import merge, own_report
+from jaxckpt.saving.turns import Turn
+from jaxckpt.saving.writer import Writer
+from jaxckpt.sources.detect import format_of
+from jaxckpt.storage import commit
+from jaxckpt.storage.base import Store, Write
+from jaxckpt.team import Team
+from jaxckpt.text import printable
+from jaxckpt.workers import Workers, usable_cores
+
+
+class Attempt:
+    """Making one starts every thread that it needs and does no I/O, so `run` may outlive the main thread."""
+
+    def __init__(
+        self, store: Store, contents: Contents, team: Team, overwrite: bool, options: Options
+    ) -> None:
+        self.store, self.contents, self.team, self.options = store, contents, team, options
+        self._overwrite = overwrite
+        self.window = memory.window(options)
+        self.released = threading.Event()  # the caller's arrays are no longer needed
+        self._id: str | None = None
+        self._writer: Writer | None = None
+        self._threads = contextlib.ExitStack()
+        self._queue = queue = self._threads.enter_context(contextlib.closing(store.queue()))
+        team.moved = lambda: queue.moved
+        self._compressors = None
+        if options.compression:
+            compression.codec()
+            workers = Workers(options.threads or min(usable_cores(), 32))
+            self._compressors = self._threads.enter_context(contextlib.closing(workers))
+        self._turn = Turn(store.url)
+
+    @property
+    def total(self) -> int:
+        """The bytes that this process has to write, before compression."""
+        return sum([share.nbytes for share in self.contents.shares])
+
+    def done(self) -> int:
+        return self._writer.done if self._writer else 0
+
+    def run(self) -> int:
+        """Write and commit, with the other processes. Returns the bytes of all the checkpoint's arrays."""
+        try:
+            nbytes = self._run()
+        except BaseException as error:
+            self.abandon(error)
+            raise
+        self._close()
+        return nbytes
+
+    def abandon(self, error: BaseException) -> None:
+        """Give up: tell the other processes, and remove what was written unless it may be the checkpoint."""
+        try:
+            removable = self.team.fail(error)
+            self._threads.close()  # first, so that no file appears after the removal
+            if removable and self._id:
+                commit.discard(self.store, self._id)
+        finally:
+            self._close()
+
+    def _run(self) -> int:
+        contents, team, store = self.contents, self.team, self.store
+        compressed = self._compressors is not None
+        self._turn.wait(team.check)
+        if team.count > 1:
+            check_agreement(team, contents, store.url, self._overwrite, self.options)
+        attempt = self._id = team.agree(None, lambda _: self._begin())
+        if team.index and store.size(_root_group(attempt)) is None:
+            raise CoordinationError(
+                f"The storage is not shared: process {team.index} cannot see what process 0 wrote at "
+                f"{printable(store.url)}.\nSave to a filesystem or bucket that every process reaches."
+            )
+
+        records = self._records()
+        writer = self._writer = Writer(
+            contents, records, attempt, team, self._queue, self._compressors, self.window
+        )
+        writer.write([index for index, array in enumerate(contents.arrays) if array.snapshot_bytes is None])
+        self.released.set()
+        documents = self._documents(attempt, records)
+        described = self._queue.write(documents)
+        writer.write([index for index, array in enumerate(contents.arrays) if array.supply is not None])
+        described.result()
+        store.sync([_root_group(attempt), *writer.keys, *(document.key for document in documents)])
+
+        def publish(reports: Sequence[Any]) -> int:
+            manifest = merge(attempt, contents, records, compressed, reports)
+            data = encode_manifest(manifest)
+            team.seal()
+            commit.commit(store, attempt, data, overwrite=self._overwrite)
+            return sum([record.info.nbytes for record in manifest.arrays])
+
+        return team.agree(writer.report() | own_report(contents, records), publish)
+
+    def _begin(self) -> str:
+        """On process 0: refuse a place that is taken, and write the file by which the others know the storage."""
+        if not self._overwrite:
+            found = format_of(self.store.list(depth=2) or ())
+            if found == "jaxckpt":
+                raise commit.exists_error(self.store)
+            if found:
+                raise CheckpointExistsError(
+                    f"{printable(self.store.url)} holds a checkpoint in the {found} format.\n"
+                    "Save to another path. With overwrite=True its files would stay, but loading would pass them by."
+                )
+        self._id = layout.new_attempt()
+        self._queue.write([Write(_root_group(self._id), [zarr_metadata.GROUP])]).result()
+        return self._id
+
+    def _records(self) -> list[ArrayRecord]:
+        arrays, shared = self.contents.arrays, self.contents.shared
+        large = [
+            index for index, array in enumerate(arrays) if array.grid.chunk_bytes >= self.options.pack_below
+        ]
+        common, own = [i for i in large if i < shared], [i for i in large if i >= shared]
+        paths = dict(zip(common, zarr_metadata.node_paths(arrays[index].keys for index in common)))
+        for index, path in zip(own, zarr_metadata.node_paths(arrays[index].keys for index in own)):
+            paths[index] = f"{zarr_metadata.process_group(self.team.index)}/{path}"
+        return [
+            ArrayRecord(array.info, array.grid.chunk_shape, paths.get(i)) for i, array in enumerate(arrays)
+        ]
+
+    def _documents(self, attempt: str, records: Sequence[ArrayRecord]) -> list[Write]:
+        """This process's share of the `zarr.json` files."""
+
+        def documents(some: Sequence[ArrayRecord]) -> list[Write]:
+            arrays = [(r.zarr, r.zarr_document(self._compressors is not None)) for r in some if r.zarr]
+            folder = layout.arrays_folder(attempt)
+            return [Write(f"{folder}/{key}", [content]) for key, content in zarr_metadata.documents(arrays)]
+
+        shared = self.contents.shared
+        return documents(records[:shared])[self.team.index :: self.team.count] + documents(records[shared:])
+
+    def _close(self) -> None:
+        self._threads.close()
+        self.team.close()
+        self._turn.end()
+        for array in self.contents.arrays:
+            snapshot.release(array)
+        self.released.set()
+
+
+def _root_group(attempt: str) -> str:
+    return f"{layout.arrays_folder(attempt)}/{layout.ZARR_JSON}"

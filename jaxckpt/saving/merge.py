@@ -1,0 +1,62 @@
+"""Joins what each process wrote into one manifest."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxckpt.format import layout
+from jaxckpt.format.array_codec import ArrayRecord, decode_arrays, encode_arrays
+from jaxckpt.format.chunk_table import OWN_FILE, concatenate, decode_table
+from jaxckpt.format.manifest import Manifest
+from jaxckpt.format.node_codec import decode_node, encode_node
+from jaxckpt.format.per_process import join_parts, own_parts
+from jaxckpt.saving.contents import Contents
+
+
+def own_report(contents: Contents, records: Sequence[ArrayRecord]) -> dict[str, Any]:
+    """The subtrees and arrays that this process has in `PerProcess` nodes."""
+    parts = [encode_node(part) for part in own_parts(contents.root)]
+    return {"parts": parts, **encode_arrays(records[contents.shared :])}
+
+
+def merge(
+    attempt: str, contents: Contents, records: Sequence[ArrayRecord], compressed: bool, reports: Sequence[Any]
+) -> Manifest:
+    """`reports` has, for each process, its `own_report` and its writer's report in one map."""
+    shared = contents.shared
+    arrays = list(records[:shared])
+    packs: list[tuple[str, int]] = []
+    offsets, parts, places, tables = [], [], [], []
+    for process, report in enumerate(reports):
+        own = decode_arrays(report) if process else records[shared:]
+        offsets.append(len(arrays) - shared)
+        parts.append(
+            [decode_node(p, shared + len(own)) for p in report["parts"]]
+            if process
+            else own_parts(contents.root)
+        )
+        arrays += own
+        place = np.frombuffer(report["places"], "<u4").reshape(-1, 2).astype(np.int64)
+        place[place[:, 0] >= shared, 0] += offsets[-1]
+        places.append(place)
+        table = decode_table(report["table"])
+        tables.append(
+            dataclasses.replace(table, file=np.where(table.file == OWN_FILE, 0, table.file + len(packs)))
+        )
+        packs += [(layout.pack_name(process, number), size) for number, size in enumerate(report["packs"])]
+
+    first_row = np.array([0, *itertools.accumulate(record.chunk_count for record in arrays)])
+    array, number = np.concatenate(places).T
+    rows = first_row[array] + number
+    order = np.argsort(rows)
+    if not np.array_equal(rows[order], np.arange(first_row[-1])):
+        raise AssertionError("the processes did not write each chunk exactly once")
+    root = join_parts(contents.root, parts, shared, offsets)
+    return Manifest(
+        attempt, root, contents.metadata, arrays, compressed, packs, concatenate(tables).reordered(order)
+    )

@@ -1,0 +1,102 @@
+"""Looks a tree over: its description, and each array's type, spec and chunk grid. It reads no array's bytes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxckpt.devices import to_host
+from jaxckpt.devices.shardings import logical_spec, shards_of
+from jaxckpt.errors import UnsupportedTypeError
+from jaxckpt.format.arrays import ArrayInfo, MeshSpec
+from jaxckpt.format.node_codec import decode_value, encode_value
+from jaxckpt.options import Options
+from jaxckpt.plan.boxes import Shape
+from jaxckpt.plan.chunks import chunk_shape
+from jaxckpt.plan.writes import Grid
+from jaxckpt.saving.contents import Array, Contents, NumPySupply, chunk_target, plan_contents
+from jaxckpt.team import Team
+from jaxckpt.text import printable
+from jaxckpt.tree.describe import describe
+
+
+class _Kind(NamedTuple):
+    """All that JAX arrays of one shape, type and sharding have in common."""
+
+    info: ArrayInfo
+    grid: Grid
+    route: type[to_host.Shards]
+    positions: dict[int, int]
+    host_local: bool
+
+
+def survey(tree: Any, metadata: Any, team: Team, options: Options) -> Contents:
+    metadata = decode_value(encode_value(metadata))  # checked now, and safe from the caller's later changes
+    root, values, all_keys, shared = describe(tree)
+    target = chunk_target(options)
+    kinds: dict[Any, _Kind] = {}
+    groups: dict[Any, MeshSpec] = {}
+    arrays = []
+    for index, (value, keys) in enumerate(zip(values, all_keys)):
+        together = team.count if index < shared else 1
+        if isinstance(value, np.ndarray | np.generic):
+            dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("<")
+            kind: Any = "scalar" if isinstance(value, np.generic) else "numpy"
+            info = ArrayInfo(value.shape, dtype, kind, big_endian=not value.dtype.isnative)
+            grid = _grid(value.shape, value.shape, dtype.itemsize, (tuple(range(together)),), target)
+            arrays.append(Array(keys, info, grid, NumPySupply(np.asarray(value)), together > 1))
+            continue
+        if value.is_deleted():
+            raise _refused(
+                keys, "was deleted or donated before the save", "Save the step's result, not its input."
+            )
+        aval = value.aval
+        key = (aval.shape, aval.dtype, aval.weak_type, value.sharding, value.committed, together)
+        known = kinds.get(key) or kinds.setdefault(key, _kind(value, keys, together, target, groups))
+        data = jax.random.key_data(value) if known.info.key_impl else value
+        supply = known.route(data, known.positions)
+        arrays.append(Array(keys, known.info, known.grid, supply, known.host_local and together > 1))
+    return plan_contents(root, metadata, arrays, shared, team.index, team.count)
+
+
+def _kind(value: Any, keys: Sequence[str], together: int, target: int, groups: dict[Any, MeshSpec]) -> _Kind:
+    if getattr(getattr(value.sharding, "spec", None), "unreduced", None):
+        raise _refused(
+            keys, "is unreduced, so its shards are partial sums", "Reduce it with jax.reshard first."
+        )
+    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    data = jax.random.key_data(value) if is_key else value
+    spec = logical_spec(value.sharding, value.shape, value.committed, groups)
+    key_impl = str(jax.random.key_impl(value)) if is_key else None
+    info = ArrayInfo(data.shape, data.dtype, "jax", spec, data.weak_type, key_impl)
+    shards = shards_of(data.sharding, data.shape)
+    positions, holders = shards.positions, shards.holders
+    host_local = data.sharding.is_fully_addressable
+    if together == 1 and len(positions) < len(holders):
+        raise _refused(
+            keys,
+            "has shards that only other processes hold",
+            "Save it from every process after jax.distributed.initialize(), outside any PerProcess and without "
+            "Options(collective=False), or gather it first.",
+        )
+    if together == 1 or host_local:
+        holders = (tuple(range(together)),) * len(holders)
+    grid = _grid(data.shape, shards.shape, data.dtype.itemsize, holders, target)
+    return _Kind(info, grid, to_host.route(data.sharding, data.dtype), positions, host_local)
+
+
+@functools.lru_cache(maxsize=1024)
+def _grid(
+    shape: Shape, shard: Shape, itemsize: int, holders: tuple[tuple[int, ...], ...], target: int
+) -> Grid:
+    return Grid(shape, shard, chunk_shape(shape, shard, itemsize, target), itemsize, holders)
+
+
+def _refused(keys: Sequence[str], problem: str, remedy: str) -> UnsupportedTypeError:
+    return UnsupportedTypeError(
+        f"Cannot save {printable('/'.join(keys)) or 'the array'}: it {problem}.\n{remedy}"
+    )

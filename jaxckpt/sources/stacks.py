@@ -1,0 +1,54 @@
+"""Asks a reader for boxes of a leaf that may be stacked from several saved arrays, or wanted in another dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.plan.boxes import Box, whole, within
+from jaxckpt.sources.base import Fill
+
+Values = npt.NDArray[Any]
+
+
+def request(
+    saved: Sequence[ArrayInfo],
+    sources: Sequence[int | Values],
+    stacked: bool,
+    leaf: str,
+    regions: Sequence[tuple[Box, Values]],
+    fills: list[Fill],
+) -> Callable[[], None]:
+    """Add to `fills` what `regions` need. Call the result once they are read, to convert what has to be.
+
+    A source is a saved array's position, or a value that is in memory already.
+    """
+    layers: dict[int, list[tuple[Box, Values]]] = {}
+    for box, view in regions:
+        if stacked:
+            for at, layer in enumerate(range(*box[0])):
+                layers.setdefault(layer, []).append((box[1:], view[at, ...]))
+        elif view.size:
+            layers.setdefault(0, []).append((box, view))
+    casts: list[tuple[Values, Values]] = []
+    for layer, boxes in layers.items():
+        source = sources[layer]
+        if not isinstance(source, int):
+            casts += [(view, source[(*within(box, whole(source.shape)), ...)]) for box, view in boxes]
+            continue
+        if boxes[0][1].dtype != saved[source].dtype:
+            buffers = [(box, np.empty(view.shape, saved[source].dtype)) for box, view in boxes]
+            casts += [(view, buffer) for (_, view), (_, buffer) in zip(boxes, buffers)]
+            boxes = buffers
+        fills.append(Fill(source, leaf, boxes))
+
+    def finish() -> None:
+        for view, value in casts:
+            # ml_dtypes cannot convert between every pair of its own types; float32 holds them all exactly.
+            view[...] = value if np.can_cast(value.dtype, view.dtype, "unsafe") else value.astype(np.float32)
+
+    return finish

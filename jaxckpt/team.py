@@ -1,0 +1,71 @@
+"""The processes that take part in a save, as the pipeline sees them. Alone, a process is a team of one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from jaxckpt.errors import CheckpointError
+from jaxckpt.options import Options
+
+T = TypeVar("T")
+
+
+class Team:
+    """A team of one. `devices.coordination` extends it to several."""
+
+    index = 0
+    count = 1
+
+    def __init__(self) -> None:
+        self.moved: Callable[[], int] = lambda: 0  # tells a slow process from a stalled one
+        self._cancelled = False
+        self._sealed = False
+
+    def agree(self, value: Any, decide: Callable[[Sequence[Any]], T]) -> T:
+        """Process 0 calls `decide` with the value of each process, and all return its result.
+
+        Values and results are plain data that msgpack can carry.
+        """
+        self.check()
+        return decide([value])
+
+    def check(self) -> None:
+        """Raise if the work should stop."""
+        if self._cancelled:
+            raise CheckpointError("The save was interrupted.")
+
+    def cancel(self) -> None:
+        """From another thread: make the next `check` raise."""
+        self._cancelled = True
+
+    def seal(self) -> None:
+        """On process 0, just before committing: raise if any process has given up, and let none do so now."""
+        self.check()
+        self._sealed = True
+
+    def fail(self, error: BaseException) -> bool:
+        """Tell the others. True if the attempt can never commit, and so may be removed."""
+        return not self._sealed
+
+    def close(self) -> None:
+        pass
+
+
+def process(options: Options) -> tuple[int, int]:
+    """This process's index, and the number of processes that act together."""
+    jax = sys.modules.get("jax")
+    if options.collective and jax is not None and jax.distributed.is_initialized():
+        return jax.process_index(), jax.process_count()
+    return 0, 1
+
+
+def join(options: Options, channel: str = "save") -> Team:
+    """The team for one piece of collective work. Calls on a channel are matched across processes by order."""
+    index, count = process(options)
+    if count == 1:
+        return Team()
+    from jaxckpt.devices.coordination import Processes
+
+    return Processes(index, count, channel, options.timeout)
