@@ -39,7 +39,7 @@ def key_text(key: Any) -> str:
 
 
 def leaves(root: Node) -> list[Leaf]:
-    """In the tree's order. None and empty nodes are not leaves; a tied variable is under each of its paths."""
+    """In the tree's order. None and empty nodes are not leaves; a tied variable is under each path."""
     found: list[Leaf] = []
 
     def visit(
@@ -103,3 +103,19 @@ def joined(*paths: str) -> str:
 def below(path: str, prefix: str) -> str:
     """What is left of `path` below `prefix`, which encloses it."""
     return path[len(prefix) + 1 :] if prefix else path
+
+
+def nodes_by_path(root: Node) -> dict[str, Node]:
+    """The outermost node at each path."""
+    nodes: dict[str, Node] = {}
+
+    def visit(node: Node, path: str) -> None:
+        nodes.setdefault(path, node)
+        if isinstance(node, Branch):
+            for text, child in zip(
+                [""] if node.kind in WRAPPERS else map(key_text, node.keys), node.children
+            ):
+                visit(child, joined(path, text))
+
+    visit(root, "")
+    return nodes

@@ -73,6 +73,17 @@ def is_abstract(x: Any) -> bool:
     return _is(x, "jax", "ShapeDtypeStruct")
 
 
+def holds_arrays(x: Any) -> bool:
+    """Whether an object has arrays among its attributes, directly or in plain containers."""
+    level = list(getattr(x, "__dict__", {}).values())
+    for _ in range(4):
+        if any(map(is_array, level)):
+            return True
+        inner = (item for item in level if isinstance(item, dict | list | tuple))
+        level = [child for item in inner for child in (item.values() if isinstance(item, dict) else item)]
+    return False
+
+
 def placeholder(x: Any) -> Placeholder | None:
     """What stands for the leaf `x` if it is recorded by name only. The name is the same on every process."""
     if isinstance(x, Placeholder):
@@ -220,7 +231,7 @@ def _only_state(
         whole = type(child) in BY_CLASS or type(child) is PerProcess or _is(child, "jax", "Ref")
         if whole or isinstance(child, nnx.Variable | nnx.Pytree) or is_array(child):
             kept[i] = child
-        elif (inner := split(child)) is not None and (key in always or _pytree(child) is not None):
+        elif (inner := split(child)) is not None and (inner.kind != "object" or _pytree(child) is not None):
             kept[i] = _Held(inner) if inner.keys or not inner.children else child
         elif key in always or child is ... or _is(child, "jax.sharding", "Sharding"):
             kept[i] = child
@@ -242,9 +253,14 @@ def _variable(x: Any, nnx: Any) -> Container:
         info["axes"] = stored["out_sharding"] = axes
     if stored := _plain_entries(stored):
         info["metadata"] = stored
-    return Container(
-        "variable", (), (x.get_raw_value(),), lambda c: cls.from_metadata(c[0], metadata), info, True
-    )
+
+    def rebuild(children: Sequence[Any]) -> Any:
+        value, jax = children[0], sys.modules["jax"]
+        if metadata.get("ref") and is_array(value) and not is_abstract(value):  # `like` was abstract
+            value = jax.new_ref(value)
+        return cls.from_metadata(value, metadata)
+
+    return Container("variable", (), (x.get_raw_value(),), rebuild, info, shared=True)
 
 
 @functools.lru_cache(maxsize=256)

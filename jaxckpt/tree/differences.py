@@ -58,7 +58,9 @@ def names_nothing(
     elif close := [path for path in above if path.endswith("/" + bare)] or _close(bare, above):
         advice = f"Did you mean {_quoted(close[0])}?"
     elif above:
-        advice = f"The paths start with: {_some(dict.fromkeys(path.partition('/')[0] for path in paths))}."
+        advice = (
+            f"The paths start with: {_some(dict.fromkeys(path.partition('/')[0] for path in paths if path))}."
+        )
     else:
         advice = "There are none."
     return MismatchError(f"{where}: {_quoted(pattern)} in `{argument}` matches no {what}. {advice}")
@@ -166,9 +168,14 @@ def _prefixes(path: str) -> list[str]:
 
 
 def _close(path: str, others: Sequence[str]) -> list[str]:
-    return difflib.get_close_matches(
-        path[:200], [o for o in others[:5000] if len(o) <= 200], n=1, cutoff=0.75
-    )
+    """The path spelled most like `path`, if any is close in the keys where the two differ."""
+    near = difflib.get_close_matches(path[:200], [o for o in others[:5000] if len(o) <= 200], n=1)
+    for other in near:
+        ours, theirs = path[:200].split("/"), other.split("/")
+        differing = [k for k in ours if k not in theirs], [k for k in theirs if k not in ours]
+        if difflib.SequenceMatcher(None, "/".join(differing[0]), "/".join(differing[1])).ratio() < 0.6:
+            return []
+    return near
 
 
 def _quoted(text: str) -> str:

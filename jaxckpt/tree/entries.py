@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.nodes import ArrayRef
+from jaxckpt.format.nodes import ArrayRef, Value
 from jaxckpt.format.paths import Leaf, below, enclosing, joined
-from jaxckpt.text import printable
-from jaxckpt.tree.differences import info_text, names_nothing, shown
+from jaxckpt.tree.differences import info_text, names_nothing, shown, value_text
 from jaxckpt.tree.patterns import Glob, Selection
 
 Rename = Mapping[str, str | None] | Callable[[str], str | tuple[str, int] | None]
@@ -71,7 +70,7 @@ def renamed(
         other = next(iter(layers.values()), None) if index is None else layers.get(index, layers.get(None))
         if other is None:
             layers[index] = leaf
-        elif index not in layers or not same_leaf(other, leaf):
+        elif index not in layers or identity(other) != identity(leaf):
             raise MismatchError(
                 f"{where}: `rename` sends both {shown(other.path)} and {shown(leaf.path)} to {shown(path)}. "
                 "Give them different paths, or drop one by renaming it to None."
@@ -88,10 +87,6 @@ def identity(leaf: Leaf) -> object:
         return leaf.node.array
     tie = leaf.wrapper.info.get("tie") if leaf.wrapper else None
     return leaf.path if tie is None else (tie, leaf.process)
-
-
-def same_leaf(a: Leaf, b: Leaf) -> bool:
-    return identity(a) == identity(b)
 
 
 def selected(
@@ -114,15 +109,21 @@ def check_globs(globs: Iterable[Glob], paths: Collection[str], argument: str, wh
             raise names_nothing(where, argument, glob.text, what, paths)
 
 
+def check_prefixes(
+    prefixes: Iterable[str], paths: Collection[str], argument: str, what: str, where: str
+) -> None:
+    unused = dict.fromkeys(prefixes)
+    for path in paths:
+        while unused and (prefix := enclosing(path, unused)) is not None:
+            del unused[prefix]
+    if unused:
+        raise names_nothing(where, argument, next(iter(unused)), what, paths)
+
+
 def _by_prefix(
     prefixes: dict[str, str | None], saved: Sequence[Leaf], where: str
 ) -> Callable[[str], str | None]:
-    unused = dict(prefixes)
-    for leaf in saved:
-        while unused and (prefix := enclosing(leaf.path, unused)) is not None:
-            del unused[prefix]
-    for prefix in unused:
-        raise names_nothing(where, "rename", prefix, "saved leaf", [leaf.path for leaf in saved])
+    check_prefixes(prefixes, [leaf.path for leaf in saved], "rename", "saved leaf", where)
 
     def move(path: str) -> str | None:
         if (old := enclosing(path, prefixes)) is None:
@@ -141,7 +142,7 @@ def _target(target: Any, path: str) -> tuple[str, int | None]:
         if isinstance(new, str) and hasattr(index, "__index__"):
             return new, operator.index(index)
     raise TypeError(
-        f"`rename` returned {target!r} for {shown(path)}. It must return a path, None or (path, integer index)."
+        f"`rename` returned {target!r} for {shown(path)}. It must return a path, None or (path, index)."
     )
 
 
@@ -155,13 +156,11 @@ def _stack(path: str, layers: dict[Any, Leaf], arrays: Sequence[ArrayInfo], wher
             )
     leaves = tuple(layers[index] for index in range(len(layers)))
     texts = [
-        info_text(arrays[leaf.node.array])
-        if isinstance(leaf.node, ArrayRef)
-        else printable(repr(leaf.node.value))
+        info_text(arrays[leaf.node.array]) if isinstance(leaf.node, ArrayRef) else value_text(leaf.node.value)
         for leaf in leaves
     ]
     for leaf, text in zip(leaves, texts):
-        if text != texts[0]:
+        if text != texts[0] or (isinstance(leaf.node, Value) and leaf.node != leaves[0].node):
             raise MismatchError(
                 f"{start} {shown(leaves[0].path)} is {texts[0]} and {shown(leaf.path)} is {text}. "
                 "Layers must be arrays of one shape and dtype, or equal values."

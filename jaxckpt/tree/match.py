@@ -1,4 +1,4 @@
-"""Deciding, before anything is read, which saved arrays a load needs and how they become the caller's tree."""
+"""Deciding, before any read, which saved arrays a load needs and how they become the caller's tree."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.nodes import WRAPPERS, ArrayRef, Branch, Node, Value
-from jaxckpt.format.paths import Leaf, below, enclosing, joined, key_text, leaves
+from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
+from jaxckpt.format.paths import Leaf, below, enclosing, leaves, nodes_by_path
 from jaxckpt.format.values import NOT_A_VALUE, Placeholder, recorded
 from jaxckpt.tree import fitting
+from jaxckpt.tree.arguments import Transform, resizable_of, targets_of, transforms_of
 from jaxckpt.tree.containers import is_abstract, is_array, placeholder
 from jaxckpt.tree.describe import cannot_hold, unsupported
 from jaxckpt.tree.differences import (
@@ -22,19 +23,16 @@ from jaxckpt.tree.differences import (
     info_text,
     listed,
     mismatch,
-    names_nothing,
     shown,
 )
-from jaxckpt.tree.entries import Entry, Rename, check_globs, identity, info_of, prefixes_of, renamed, selected
+from jaxckpt.tree.entries import Entry, Rename, identity, info_of, prefixes_of, renamed, selected
 from jaxckpt.tree.fitting import Misfit
 from jaxckpt.tree.moulds import Place, Slot, filled, form_of
 from jaxckpt.tree.naming import named, unboxed
-from jaxckpt.tree.patterns import Glob, Selection, glob, selection
+from jaxckpt.tree.patterns import Glob, Selection, selection
 from jaxckpt.tree.reshape import alone, arranged, grafted
 from jaxckpt.tree.restore import Ties, as_saved
 from jaxckpt.tree.wanted import Match, Wanted
-
-Transform = Mapping[str, Callable[[Any], Any]]
 
 
 def match(
@@ -58,7 +56,7 @@ def match(
         raise ValueError(f"`{'cast' if cast else 'resize'}` makes leaves fit `like`, so it needs a `like`.")
     chosen = None if select is None else selection(select, "select")
     saved = leaves(root)
-    saved_nodes = functools.cache(lambda: _nodes_by_path(root))
+    saved_nodes = functools.cache(lambda: nodes_by_path(root))
 
     def is_registered(path: str, name: str) -> bool:
         return _registered_name(saved_nodes().get(path)) == name
@@ -71,19 +69,21 @@ def match(
     job = _Matching(
         where,
         arrays,
-        _targets(to, saved, [*offered, *paths], process[0], where),
-        _transforms(transform, entries, where),
-        _resizable(resize, paths, where),
+        targets_of(to, saved, [*offered, *paths], process[0], where),
+        transforms_of(transform, entries, where),
+        resizable_of(resize, paths, where),
         cast,
     )
-    entries, inside_other_counts = job.own(entries, form.per_process, process)
+    entries, other_counts = job.own(entries, form.per_process, process)
 
     slots: dict[Slot, list[Place]] = {}
     for place in places:
         outside = chosen is not None and not chosen.covers(place.path)
+        if other_counts and enclosing(place.path, other_counts) is not None:
+            continue
         if _takes_subtree(place.slot):
             job.subtrees[place.path] = place.slot, outside
-        elif not outside and (not inside_other_counts or enclosing(place.path, inside_other_counts) is None):
+        elif not outside:
             slots.setdefault(place.slot, []).append(place)
     for slot, its_places in slots.items():
         job.fill(slot, its_places, entries)
@@ -248,20 +248,23 @@ class _Matching:
             return self.want(numbered[array][0], None, numbered[array])
 
         tree = arranged(root, saved, taken, number, prefixes, select, self.where)
-        nodes = {"": tree} if whole else _nodes_by_path(tree)
+        nodes = {"": tree} if whole else nodes_by_path(tree)
+        saved_nodes = functools.cache(lambda: nodes_by_path(root))
         ties: Ties = {}
         for path, (slot, outside) in self.subtrees.items():
             group, node, is_object = groups[path], nodes.get(path), slot.value is not ...
             if group and (node is None or (not whole and len(leaves(node)) != len(group))):
                 # The path ends within a key, as in a flat dict.
                 node = grafted(None, [(below(e.path, path), alone(e, number)) for e in group], self.where)
+            if node is None and not outside and (empty := saved_nodes().get(path)) and not leaves(empty):
+                node = empty
             if node is None:
+                slot.subtree = None
                 if not outside:
                     self.unfilled.append(Place(path, (), slot, None, None))
             elif is_object and _registered_name(node) is None:
-                self.misfits.append(
-                    Difference(path, f"a {type(slot.value).__name__} cannot be loaded in part")
-                )
+                text = f"a {type(slot.value).__name__} is loaded whole or not at all"
+                self.misfits.append(Difference(path, text))
             else:
                 slot.subtree = as_saved(node, want, plain and not is_object, process, ties)
         return rest
@@ -275,7 +278,7 @@ class _Matching:
         lenient = partial and bool(self.claimed)
         for place in self.unfilled:
             if lenient and (is_abstract(place.slot.value) or place.slot.value is ...):
-                fix = "`partial` keeps `like`'s own value for a leaf that is not saved, so put a real one there."
+                fix = "`partial` keeps `like`'s own value for a leaf that is not saved: put a real one there."
                 differences.append(Difference(place.path, f"{MISSING}, and abstract in `like`", fix))
             else:
                 (allowed if lenient else differences).append(Difference(place.path, MISSING))
@@ -312,61 +315,3 @@ def _is_spare(entry: Entry, used: set[object]) -> bool:
 
 def _registered_name(node: Node | None) -> str | None:
     return node.info["name"] if isinstance(node, Branch) and node.kind == "registered" else None
-
-
-def _nodes_by_path(root: Node) -> dict[str, Node]:
-    """The outermost node at each path."""
-    nodes: dict[str, Node] = {}
-
-    def visit(node: Node, path: str) -> None:
-        nodes.setdefault(path, node)
-        if isinstance(node, Branch):
-            for text, child in zip(
-                [""] if node.kind in WRAPPERS else map(key_text, node.keys), node.children
-            ):
-                visit(child, joined(path, text))
-
-    visit(root, "")
-    return nodes
-
-
-def _targets(
-    to: Any, saved: Sequence[Leaf], paths: Sequence[str], process: int, where: str
-) -> dict[str, Any]:
-    form = form_of(to, "`to`", process)
-    if isinstance(form.root, Slot):
-        return {} if to is None else {"": to}
-    targets = {place.path: place.slot.value for place in named(form.places, saved)}
-    unused = dict(targets)
-    for path in paths:
-        while unused and (prefix := enclosing(path, unused)) is not None:
-            del unused[prefix]
-    for prefix in unused:
-        raise names_nothing(where, "to", prefix, "leaf", paths)
-    return targets
-
-
-def _transforms(
-    transform: Transform | None, entries: dict[str, Entry], where: str
-) -> list[tuple[Glob, Callable[[Any], Any]]]:
-    if transform is None:
-        return []
-    if not isinstance(transform, Mapping) or not all(
-        isinstance(k, str) and callable(f) for k, f in transform.items()
-    ):
-        raise TypeError(
-            '`transform` takes a dict from globs to functions, such as {"**/kernel": np.transpose}.'
-        )
-    transforms = [(glob(pattern), function) for pattern, function in transform.items()]
-    paths = [path for path, entry in entries.items() if entry.sources]
-    check_globs([pattern for pattern, _ in transforms], paths, "transform", "array that is loaded", where)
-    return transforms
-
-
-def _resizable(resize: str | Iterable[str] | None, paths: Sequence[str], where: str) -> Selection | None:
-    if resize is None:
-        return None
-    chosen = selection(resize, "resize")
-    globs = [pattern for pattern in (*chosen.included, *chosen.excluded) if pattern.text]
-    check_globs(globs, paths, "resize", "leaf of `like`", where)
-    return chosen

@@ -25,7 +25,7 @@ Ties = dict[int, tuple[Node, Mould]]
 def as_saved(
     root: Node, want: Callable[[int], int], plain: bool, process: tuple[int, int], ties: Ties
 ) -> Mould | Slot:
-    """`want(array)` is called for each array that the result needs, and gives its position among those read."""
+    """`want(array)` is called for each array of the result, and gives its position among those read."""
     unregistered: set[str] = set()
 
     def mould(node: Node, in_state: bool, ties: Ties) -> Mould | Slot:
