@@ -8,6 +8,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.servers"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

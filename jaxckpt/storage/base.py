@@ -101,6 +101,9 @@ class Store(Protocol):
     def where(self, key: str) -> str:
         """The path or URL of `key`, for messages."""
 
+    def exists(self, key: str) -> bool:
+        """Whether there is such a file. On a bucket this is one request, where `size` may take several."""
+
     def size(self, key: str) -> int | None:
         """The size of a file, or None if there is no such file (a folder is none)."""
 

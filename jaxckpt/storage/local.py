@@ -38,6 +38,9 @@ class LocalStore:
         key = key.strip("/")
         return os.path.join(self.url, key.replace("/", os.sep)) if key else self.url
 
+    def exists(self, key: str) -> bool:
+        return self.size(key) is not None
+
     def size(self, key: str) -> int | None:
         path = self.where(key)
         with _failing(path, "read"), contextlib.suppress(*_ABSENT):
@@ -47,7 +50,7 @@ class LocalStore:
         return None
 
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
-        if self.size(key) is None:  # a FIFO or a device is no file, and could block for ever
+        if not self.exists(key):  # a FIFO or a device is no file, and could block for ever
             return None
         path = self.where(key)
         with _failing(path, "read"), contextlib.suppress(*_ABSENT), open(path, "rb") as file:

@@ -92,7 +92,7 @@ class TensorstoreQueue:
         else:
             size = self._store.size(key) or 0
             job = next((piece for piece in pieces if piece.stop > size), pieces[0]).job
-            problem = f"is cut short: it has {size} bytes, and needs at least {job.offset + job.length}"
+            problem = f"is too short: it has {size:,} bytes, and needs {job.offset + job.length:,}"
             raise damaged(self._store, key, job.leaf, problem)
 
     def _deliver(self, piece: Piece, data: Bytes) -> None:
@@ -103,7 +103,7 @@ class TensorstoreQueue:
             wanted = job.crcs[4 * (skipped // BLOCK) :][: len(found)]
             if found != wanted:
                 block = next(i // 4 for i in range(len(found)) if found[i : i + 1] != wanted[i : i + 1])
-                problem = f"fails its checksum in the block at byte {piece.start + block * BLOCK}"
+                problem = f"has a wrong checksum in the block at byte {piece.start + block * BLOCK:,}"
                 raise damaged(self._store, job.key, job.leaf, problem)
         for copy in job.copies:
             scatter(data, copy.destination, copy.offset - skipped, copy.strides)

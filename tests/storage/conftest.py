@@ -1,0 +1,1 @@
+from tests.storage.backends import holding, store  # noqa: F401

@@ -1,0 +1,215 @@
+import errno
+import os
+import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import msgpack
+import pytest
+
+from jaxckpt.errors import CheckpointExistsError, StorageError
+from jaxckpt.format import layout
+from jaxckpt.format.checksums import crc32c
+from jaxckpt.format.manifest import VERSION, attempt_of
+from jaxckpt.options import Options
+from jaxckpt.storage.commit import commit, dead_attempts, discard, remove
+from jaxckpt.storage.locate import open_store
+from tests.storage.backends import files_of, open_backend, put
+
+
+def manifest_of(attempt):
+    fields = {"format": "jaxckpt", "version": VERSION, "requires": [], "attempt": attempt, "crc32c": bytes(4)}
+    body = msgpack.packb(fields)[:-4]
+    return body + crc32c(body).to_bytes(4, "little")
+
+
+def data_of(attempt):
+    return [f"data-{attempt}/arrays/w/c.0", f"data-{attempt}/packs/0-0"]
+
+
+def begin(store):
+    attempt = layout.new_attempt()
+    put(store, dict.fromkeys(data_of(attempt), b"data"))
+    return attempt
+
+
+def finish(store, attempt, overwrite=False):
+    commit(store, attempt, manifest_of(attempt), overwrite=overwrite)
+    return attempt
+
+
+def assert_holds(store, attempt, *others):
+    assert attempt_of(store.read(layout.MANIFEST)) == attempt
+    data = [key for each in (attempt, *others) for key in data_of(each)]
+    assert files_of(store) == sorted([*data, layout.MANIFEST])
+
+
+@pytest.fixture
+def local(tmp_path):
+    return open_store(tmp_path / "checkpoint", Options())
+
+
+def failing(monkeypatch, name, *, after=False, when=lambda *_: True):
+    real = getattr(os, name)
+
+    def fail(*args):
+        if after or not when(*args):
+            result = real(*args)
+            if not after:
+                return result
+        raise OSError(errno.EIO, "injected")
+
+    monkeypatch.setattr(os, name, fail)
+
+
+def test_a_second_commit_loses_and_cleans_up(store):
+    first = finish(store, begin(store))
+    with pytest.raises(CheckpointExistsError, match="overwrite=True"):
+        finish(store, begin(store))
+    assert_holds(store, first)
+    assert store.list(depth=1) == [f"data-{first}/", layout.MANIFEST]
+
+
+def test_an_overwrite_removes_only_the_attempt_that_it_replaced(store):
+    finish(store, begin(store), overwrite=True)
+    running = begin(store)
+    assert_holds(store, finish(store, begin(store), overwrite=True), running)
+    assert dead_attempts(store) == [running]
+
+
+@pytest.mark.parametrize("backend", ["native", "tensorstore", "s3"])  # the GCS emulator ignores conditions
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_racing_commits_leave_one_whole_checkpoint(backend, overwrite, request):
+    store = open_backend(backend, request)
+    attempts = [begin(store) for _ in range(4)]
+    together = threading.Barrier(len(attempts))
+    with ThreadPoolExecutor(len(attempts)) as pool:
+        futures = [pool.submit(lambda a: (together.wait(), finish(store, a, overwrite)), a) for a in attempts]
+    winners = [attempt for attempt, future in zip(attempts, futures) if future.exception() is None]
+    assert len(winners) == (4 if overwrite else 1)
+    assert all(isinstance(future.exception(), CheckpointExistsError | None) for future in futures)
+    last = attempt_of(store.read(layout.MANIFEST))
+    assert last in winners
+    assert_holds(store, last, *(dead_attempts(store) if overwrite else ()))
+
+
+def test_removal_spares_files_that_are_not_ours(store):
+    attempt = finish(store, begin(store))
+    foreign = [f"data-{attempt}/arrays/w/notes.txt", "README"]
+    put(store, dict.fromkeys(foreign, b"x"))
+    remove(store)
+    assert files_of(store) == sorted(foreign)
+
+
+def test_a_damaged_manifest_makes_no_attempt_dead(store):
+    attempt = begin(store)
+    assert dead_attempts(store) == [attempt]
+    put(store, {layout.MANIFEST: manifest_of(attempt)[:-1]})
+    assert dead_attempts(store) == []
+
+
+def test_nothing_is_left_of_a_removed_or_discarded_checkpoint(local, tmp_path):
+    discard(local, begin(local))
+    assert os.listdir(tmp_path) == []
+    finish(local, begin(local))
+    remove(local)
+    remove(local)
+    assert os.listdir(tmp_path) == []
+
+
+def test_discarding_does_not_follow_a_link(local, tmp_path):
+    other = open_store(tmp_path / "other", Options())
+    attempt = finish(other, begin(other))
+    os.mkdir(local.url)
+    os.symlink(other.where(f"data-{attempt}"), local.where(f"data-{attempt}"))
+    discard(local, attempt)
+    assert_holds(other, attempt)
+
+
+def test_data_outlives_a_removal_that_is_not_durable(local, monkeypatch):
+    local = open_store(local.url, Options(engine="tensorstore"))
+    attempt = finish(local, begin(local))
+    failing(monkeypatch, "fsync")
+    with pytest.raises(StorageError):
+        remove(local)
+    assert files_of(local) == data_of(attempt)
+
+
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+def test_a_failure_before_publishing_leaves_only_the_old_checkpoint(local, monkeypatch, call):
+    old, new = finish(local, begin(local)), begin(local)
+    failing(monkeypatch, call)
+    with pytest.raises(StorageError) as caught:
+        finish(local, new, overwrite=True)
+    assert caught.value.errno == errno.EIO
+    assert_holds(local, old)
+
+
+def test_a_failed_sync_after_publishing_fails_and_deletes_nothing(local, monkeypatch):
+    old, new = finish(local, begin(local)), begin(local)
+    failing(monkeypatch, "fsync", when=lambda fd: stat.S_ISDIR(os.fstat(fd).st_mode))
+    with pytest.raises(StorageError, match="Could not sync"):
+        finish(local, new, overwrite=True)
+    assert_holds(local, new, old)
+
+
+def test_a_link_that_works_but_reports_failure_commits(local, monkeypatch):
+    failing(monkeypatch, "link", after=True)
+    assert_holds(local, finish(local, begin(local)))
+
+
+def test_failing_to_remove_the_old_attempt_is_only_logged(local, monkeypatch, caplog):
+    old, new = finish(local, begin(local)), begin(local)
+    failing(monkeypatch, "unlink", when=lambda path: old in path)
+    finish(local, new, overwrite=True)
+    assert_holds(local, new, old)
+    assert [(record.name, old in record.message) for record in caplog.records] == [("jaxckpt", True)]
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("retried", [False, True])
+def test_a_commit_whose_reply_is_lost_succeeds(bucket, overwrite, retried):
+    store = open_store(bucket.url, Options(storage={"retries": 1}))
+    if overwrite:
+        finish(store, begin(store))
+    attempt = begin(store)
+    lost = bucket.proxy.inject("lose reply", methods=("PUT", "POST"), times=1 if retried else 99)
+    finish(store, attempt, overwrite)
+    assert lost.fired.is_set()
+    assert_holds(store, attempt)
+
+
+def test_a_commit_in_doubt_keeps_its_data_and_cannot_undo_a_later_one(s3):
+    store = open_store(s3.url, Options())
+    finish(store, begin(store))
+    late, winner = begin(store), begin(store)
+    s3.proxy.inject("hold", methods=("PUT",), times=2)
+    with pytest.raises(StorageError, match="may yet commit"):
+        finish(open_store(s3.url, Options(timeout=0.5)), late, overwrite=True)
+    held = [request for request in s3.proxy.requests if request.method == "PUT"][-2:]
+    finish(store, winner, overwrite=True)
+    s3.proxy.release()
+    assert all(request.answered.wait(30) for request in held)
+    assert_holds(store, winner, late)
+
+
+def test_a_commit_that_is_beaten_after_its_check_loses(s3):
+    store = open_store(s3.url, Options())
+    slow, quick = begin(store), begin(store)
+    held = s3.proxy.inject("hold", methods=("PUT",), times=1)
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(finish, store, slow)
+        assert held.fired.wait(30)
+        finish(store, quick)
+        s3.proxy.release()
+    assert isinstance(future.exception(), CheckpointExistsError)
+    assert_holds(store, quick)
+
+
+def test_a_refused_commit_frees_its_space(bucket):
+    store = open_store(bucket.url, Options())
+    attempt = begin(store)
+    bucket.proxy.inject(403, methods=("PUT", "POST"))
+    with pytest.raises(StorageError, match="credentials"):
+        finish(store, attempt)
+    assert store.list() == []

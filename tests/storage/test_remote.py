@@ -1,0 +1,208 @@
+"""Buckets and servers that are slow, flaky, refusing or limited."""
+
+import contextlib
+import errno
+import threading
+import time
+from concurrent.futures import CancelledError
+
+import pytest
+
+from jaxckpt.errors import StorageError
+from jaxckpt.format.checksums import BLOCK
+from jaxckpt.options import Options
+from jaxckpt.storage.base import Write
+from jaxckpt.storage.locate import open_store
+from jaxckpt.storage.tensorstore_queue import TensorstoreQueue
+from tests.servers import ACCESS_KEY, BUCKET, HOST, SECRET_KEY, free_port
+from tests.storage.backends import checked_read, filled, noise, put, run
+
+
+def at(url, **options):
+    return open_store(url, Options(**options))
+
+
+def reads(store):
+    """Every way to ask whether something is there."""
+    return [
+        lambda: store.read("key"),
+        lambda: store.size("key"),
+        lambda: store.exists("key"),
+        lambda: run(store, [checked_read("key", b"x")]),
+        *([] if store.url.startswith("http") else [store.list]),
+    ]
+
+
+def assert_all_fail(calls, words, code=None):
+    for call in calls:
+        with pytest.raises(StorageError, match=words) as caught:
+            call()
+        assert caught.value.errno == code
+
+
+@pytest.mark.parametrize("fault", [500, 503, "reset", "lose reply", "cut"])
+def test_passing_faults_are_retried(bucket, fault):
+    store, data = at(bucket.url), noise(1000)
+    job = checked_read("key", data)
+    for call in (lambda: put(store, {"key": data}), lambda: run(store, [job]), store.list):
+        injected = bucket.proxy.inject(fault, times=1)
+        result = call()
+        assert injected.fired.is_set()
+    assert (filled(job), result) == (data, ["key"])
+
+
+@pytest.mark.parametrize("remote", ["s3", "gcs", "web"])
+def test_lasting_faults_end_after_the_retries_and_are_not_absence(remote, request):
+    remote = request.getfixturevalue(remote)
+    remote.proxy.inject(503)
+    calls = reads(at(remote.url, storage={"retries": 1}))
+    assert_all_fail(calls, "Could not (read|list) .*503")
+    assert len(remote.proxy.requests) <= 2 * len(calls) + 2
+
+
+@pytest.mark.parametrize("remote", ["s3", "gcs", "web"])
+def test_a_refusal_is_not_absence(remote, request):
+    remote = request.getfixturevalue(remote)
+    remote.proxy.inject(403)
+    assert_all_fail(reads(at(remote.url)), "Check the credentials", errno.EACCES)
+
+
+def test_wrong_credentials_are_not_retried(s3, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-password")
+    store = at(s3.url)
+    calls = [*reads(store), lambda: put(store, {"key": b"x"})]
+    assert_all_fail(calls, "Check the credentials", errno.EACCES)
+    assert len(s3.proxy.requests) == len(calls)
+
+
+def test_a_missing_bucket_is_not_absence(bucket):
+    store = at(bucket.url.replace(BUCKET, "no-such-bucket"))
+    assert_all_fail([*reads(store), lambda: put(store, {"key": b"x"})], "name of the bucket")
+
+
+def test_a_server_that_is_down_is_not_absence(s3):
+    store = at(s3.url, storage={"endpoint": f"http://{HOST}:{free_port()}", "retries": 1})
+    assert_all_fail([lambda: store.read("key"), store.list], "connect")
+
+
+def test_credentials_come_from_a_profile_or_are_left_out(s3, monkeypatch, tmp_path):
+    file = tmp_path / "credentials"
+    file.write_text(f"[lab]\naws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-password")
+    assert at(s3.url, storage={"profile": "lab"}).list() == []
+    assert_all_fail([at(s3.url, storage={"anonymous": True}).list], "credentials", errno.EACCES)
+    assert "Authorization" not in s3.proxy.requests[-1].headers
+
+
+def test_a_stalled_request_is_sent_again(bucket):
+    held = bucket.proxy.inject("hold", times=1)
+    store = at(bucket.url, timeout=2)
+    put(store, {"key": b"x"})
+    assert held.fired.is_set()
+    assert store.read("key") == b"x"
+
+
+def test_a_silent_server_times_out(bucket):
+    bucket.proxy.inject("hold")
+    store = at(bucket.url, timeout=0.1)
+    assert_all_fail([*reads(store), lambda: put(store, {"key": b"x"})], "timeout=", errno.ETIMEDOUT)
+
+
+def test_the_timeout_counts_only_time_without_progress(s3):
+    s3.proxy.delay = 0.1
+    store = at(s3.url, timeout=1, threads=1)
+    put(store, {str(n): b"x" for n in range(12)})
+    assert len(store.list()) == 12
+
+
+def test_closing_abandons_a_stalled_request(s3):
+    held = s3.proxy.inject("hold")
+    queue = at(s3.url).queue()
+    assert s3.proxy.requests == []
+    pending = queue.write([Write("key", [b"x"])])
+    assert held.fired.wait(30)
+    queue.close()
+    with pytest.raises(CancelledError):
+        pending.result()
+
+
+def test_listings_and_deletions_longer_than_a_page(s3):
+    store = at(s3.url)
+    names = [f"{n:04}" for n in range(1010)]
+    put(store, dict.fromkeys(names, b""))
+    s3.proxy.requests.clear()
+    assert store.list() == names
+    assert len(s3.proxy.requests) == 2
+    store.delete(names[1:], ordered=False)
+    assert store.list() == names[:1]
+
+
+def test_reads_are_ranged_and_merged(bucket):
+    store, data = at(bucket.url), noise(4 * BLOCK)
+    put(store, {"pack": data})
+    bucket.proxy.requests.clear()
+    starts = [*range(0, 100_000, 1000), 3 * BLOCK]
+    jobs = [checked_read("pack", data[start : start + 900], start) for start in starts]
+    run(store, jobs)
+    assert [filled(job) for job in jobs] == [data[start : start + 900] for start in starts]
+    assert sorted(request.received for request in bucket.proxy.requests) == [900, 99_900]
+
+
+class Gauge:
+    """A driver that notes the most requests that were ever in flight, once `expected` of them are."""
+
+    request_size, gap, threads = BLOCK, 0, 8
+
+    def __init__(self, expected):
+        self.together = threading.Barrier(expected, timeout=30)
+        self.flying, self.most = set(), 0
+
+    def put(self, key, parts):
+        self.flying.add(key)
+        self.together.wait()
+        time.sleep(0.001)  # lets in any request that is wrongly admitted
+        self.most = max(self.most, len(self.flying))
+        self.flying.remove(key)
+
+    def close(self):
+        pass
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(2**30, 8), (16_000, 2), (100, 1)])
+def test_requests_are_parallel_within_the_threads_and_the_window(tmp_path, limit, expected):
+    driver = Gauge(expected)
+    with contextlib.closing(TensorstoreQueue(at(tmp_path), driver, Options(memory_limit=limit))) as queue:
+        queue.write([Write(str(n), [bytes(1000)]) for n in range(32)]).result()
+    assert driver.most == expected
+
+
+def test_http_is_read_only_and_cannot_list(web):
+    store = at(web.url)
+    writes = [
+        lambda: put(store, {"key": b"x"}),
+        lambda: store.publish("key", b"x", staging="tmp", replace=True),
+        lambda: store.delete(["key"]),
+    ]
+    assert_all_fail(writes, "read-only", errno.EROFS)
+    assert store.list() is None
+    assert web.proxy.requests == []
+
+
+def test_http_sends_credentials_headers_and_the_query(web):
+    (web.files.root / "key").write_bytes(b"x")
+    url = web.url.replace("://", "://me:pass@") + "/?token=abc"
+    assert at(url, storage={"headers": {"X-Team": "lab"}}).read("key") == b"x"
+    (request,) = web.proxy.requests
+    assert request.path == "/key?token=abc"
+    assert (request.headers["Authorization"], request.headers["X-Team"]) == ("Basic bWU6cGFzcw==", "lab")
+
+
+def test_a_server_that_ignores_ranges_is_not_asked_for_each(web):
+    web.files.ranges = False
+    data = noise(6 * BLOCK)
+    (web.files.root / "file").write_bytes(data)
+    jobs = [checked_read("file", data[start : start + 9], start) for start in range(0, len(data), BLOCK)]
+    run(at(web.url), jobs)
+    assert [filled(job) for job in jobs] == [data[job.offset :][:9] for job in jobs]
+    assert len(web.proxy.requests) == 2
