@@ -1,0 +1,52 @@
+"""Changes a step's folder: its mark, its metrics, its removal. A crash at any point leaves it readable."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from jaxckpt.format import layout
+from jaxckpt.manager.metrics import encode_metrics
+from jaxckpt.manager.run import UNFINISHED, look
+from jaxckpt.storage import commit
+from jaxckpt.storage.base import Store
+
+_STAGED_MARK = f"{UNFINISHED}.tmp"
+
+
+def mark(store: Store, number: int) -> None:
+    """Say, durably, that data with no manifest in this folder is no checkpoint."""
+    store.child(str(number)).publish(UNFINISHED, b"", staging=_STAGED_MARK, replace=True)
+
+
+def write_metrics(folder: Store, file: str, metrics: Mapping[str, float]) -> None:
+    staging = f"{file.removesuffix('.json')}.{os.urandom(6).hex()}.tmp"
+    folder.publish(file, encode_metrics(metrics), staging=staging, replace=True)
+
+
+def tidy(store: Store, number: int) -> bool:
+    """Remove the leftovers in a folder that nothing is saving to. False if some would not go."""
+    folder = store.child(str(number))
+    found = look(store, number)
+    if found.leftovers.attempts:
+        for attempt in found.leftovers.attempts:
+            commit.discard(folder, attempt)
+        found = look(store, number)
+    attempts, files, marked = found.leftovers
+    committed = found.step is not None and found.step.attempt is not None
+    # While data with no manifest remains, so must the mark, or it would pass for a damaged step.
+    unmark = marked and (committed or not attempts)
+    if unmark:
+        folder.sync([layout.MANIFEST])  # the commit or the removal must outlast the mark
+    if files or unmark:
+        folder.delete([*files, *([_STAGED_MARK, UNFINISHED] if unmark else []), "/"])
+    return not attempts
+
+
+def delete_step(store: Store, number: int) -> bool:
+    """Remove what jaxckpt wrote of a step. False if it is gone but left something for `tidy`."""
+    folder = store.child(str(number))
+    mark(store, number)
+    folder.delete([layout.MANIFEST])
+    folder.sync([layout.MANIFEST])  # or a loss of power could bring back a manifest with no data
+    return tidy(store, number)
