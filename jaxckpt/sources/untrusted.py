@@ -84,7 +84,8 @@ def parsing(store: Store, key: str) -> Iterator[None]:
         problem = f"is malformed ({type(error).__name__}: {str(error)[:200]})"
     else:
         return
-    refuse_impostor(store, key, store.read(key, 0, HEAD_BYTES) or b"?")
+    if (head := store.read(key, 0, HEAD_BYTES)) is not None:
+        refuse_impostor(store, key, head)
     raise CorruptCheckpointError(f"{printable(store.where(key))} {printable(problem)}.\n{_AGAIN}")
 
 

@@ -15,7 +15,7 @@ import numpy.typing as npt
 import zstandard
 
 from jaxckpt.format.checksums import crc32c
-from jaxckpt.plan.boxes import Box, Shape, box_shape, c_strides, intersect, slabs, volume, within
+from jaxckpt.plan.boxes import Box, Shape, box_shape, c_strides, intersect, within
 from jaxckpt.sources.orbax.values import Fault, Stored
 from jaxckpt.sources.orbax.zarr_arrays import EXPANSION
 from jaxckpt.storage.base import Bytes, Store
@@ -137,16 +137,6 @@ def band(chunk: Box, targets: Sequence[Target]) -> Box:
         if stop - start > 1:
             break
     return tuple(box)
-
-
-def pieces(box: Box, elements: int) -> Sequence[Box]:
-    """A band, cut into contiguous boxes of at most `elements`."""
-    if volume(box) <= elements:
-        return [box]
-    return [
-        tuple([(origin + start, origin + stop) for (start, stop), (origin, _) in zip(slab, box)])
-        for slab in slabs(box_shape(box), elements)
-    ]
 
 
 def position(box: Box, chunk: Box) -> int:

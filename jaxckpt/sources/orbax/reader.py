@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxckpt import memory
 from jaxckpt.options import Options
-from jaxckpt.plan.boxes import Box, Shape, cell_box, cells, grid_shape, intersect, volume, whole
+from jaxckpt.plan.boxes import Box, Shape, cell_box, cells, grid_shape, intersect, slabs, volume, whole
 from jaxckpt.sources.base import Fill
 from jaxckpt.sources.orbax import decoding
 from jaxckpt.sources.orbax.decoding import STREAMED, Stream, Target
@@ -177,7 +177,7 @@ class OrbaxReader:
                 self._stop_if_closed()
                 stream.read_into(scratch[: nbytes - stream.at])
             return
-        for piece in decoding.pieces(needed, max(self._piece // itemsize, 1)):
+        for piece in slabs(needed, self._piece // itemsize) if nbytes > self._piece else [needed]:
             self._stop_if_closed()
             decoding.scatter(stream, piece, chunk, targets)
         if self._piece < nbytes and stream.at < nbytes and array.codec in STREAMED:

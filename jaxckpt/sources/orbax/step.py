@@ -142,7 +142,9 @@ def _items(store: Store, handlers: Any, names: Sequence[str] | None) -> dict[str
 def _item(found: Found, folder: str, handler: str, names: Sequence[str] | None) -> Node | None:
     """An item, told by its files. None for one that a handler of the user's own wrote."""
     store = found.store
-    for read in (read_tree, read_array_item, _json, _random_key):
+    # A tree whose one key is "checkpoint" has the same files as a single array.
+    maybe_array = (read_array_item,) if not handler or handler.endswith("ArrayCheckpointHandler") else ()
+    for read in (*maybe_array, read_tree, _json, _random_key):
         if (node := read(found, folder)) is not None:
             return node
     files = [name.removeprefix(folder) for name in names or () if name.startswith(folder)]

@@ -100,8 +100,10 @@ def read_array_item(found: Found, folder: str) -> Node | None:
     """What Orbax's handler for single arrays wrote in `folder`, or None if it wrote nothing there."""
     if not found.store.exists(f"{folder}checkpoint/.zarray"):
         return None
-    tree = _Tree(found, folder, {})
-    kind = "np.ndarray" if not found.store.exists(folder + "_sharding") else "jax.Array"
+    if (node := read_tree(found, folder)) is not None:
+        return node.children[0] if isinstance(node, Branch) and node.keys == ("checkpoint",) else node
+    tree = _Tree(found, folder, {})  # older releases wrote the array alone
+    kind = "jax.Array" if found.store.exists(folder + "_sharding") else "np.ndarray"
     return tree.finish(tree.leaf((), "checkpoint", kind))
 
 
