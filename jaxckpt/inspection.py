@@ -5,16 +5,29 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
+from jaxckpt import listing, tables
 from jaxckpt.format.arrays import Partition
 from jaxckpt.format.nodes import Value
 from jaxckpt.format.paths import Leaf, leaves
+from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, revived
 from jaxckpt.options import Options, or_default
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.latest import read_latest
+from jaxckpt.text import printable
+
+_TEXT_ROWS, _HTML_ROWS = 100, 1000
+_TYPE_NAMES = {
+    Placeholder: "placeholder",
+    EnumMember: "enum",
+    ScalarType: "dtype",
+    np.dtype: "dtype",
+    PurePath: "path",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,14 +36,14 @@ class LeafInfo:
 
     Attributes:
         shape: The array's shape, or `()` for a leaf that is not an array.
-        dtype: The array's NumPy dtype. For typed PRNG keys it is a name such as `"key<threefry2x32>"`, and for
-            other leaves the name of the type, such as `"int"`.
+        dtype: The array's NumPy dtype. For typed PRNG keys it is a name such as `"key<threefry2x32>"`, and
+            for other leaves the name of the type, such as `"int"`.
         spec: The mesh axes that split each dimension, or None if it was not on a mesh.
         mesh: The size of each axis of its mesh, or None.
         logical_axes: Flax's logical axis names, or None.
         memory_kind: Such as `"pinned_host"`, or None for a device's own memory.
         nbytes: The array's bytes before compression, or 0.
-        value: The leaf itself, if it is a number, text or the like.
+        value: The leaf itself, if it is a number, text or the like, and None for an array.
     """
 
     shape: tuple[int, ...] = ()
@@ -43,9 +56,9 @@ class LeafInfo:
     value: Any = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Checkpoint:
-    """What `inspect` returns. It prints as a table.
+    """What `inspect` returns. It prints as a table, in which a long checkpoint's layers share rows.
 
     Attributes:
         path: Its absolute path or URL.
@@ -60,6 +73,13 @@ class Checkpoint:
     leaves: Mapping[str, LeafInfo]
     metadata: Any
     nbytes: int
+
+    def __repr__(self) -> str:
+        rows = tables.as_lines(listing.leaf_table(self, _TEXT_ROWS))
+        return "\n".join([*map(printable, listing.summary(self)), *rows])
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(listing.leaf_table(self, _HTML_ROWS), listing.summary(self))
 
 
 def inspect(path: str | os.PathLike[str], *, options: Options | None = None) -> Checkpoint:
@@ -82,7 +102,9 @@ def summarize(source: Source) -> Checkpoint:
 
 def _leaf_info(leaf: Leaf, source: Source) -> LeafInfo:
     if isinstance(leaf.node, Value):
-        return LeafInfo(dtype=type(leaf.node.value).__name__, value=leaf.node.value)
+        value = leaf.node.value
+        names = (name for cls, name in _TYPE_NAMES.items() if isinstance(value, cls))
+        return LeafInfo(dtype=next(names, type(value).__name__), value=revived(value))
     info = source.arrays[leaf.node.array]
     spec = info.spec if info.spec and info.spec.mesh.names else None
     return LeafInfo(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,12 @@ from jaxckpt.format import compression
 from jaxckpt.format.dtypes import EXTENDED, dtype_name
 from jaxckpt.format.layout import ZARR_JSON
 
-GROUP = json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {}}).encode()
+
+def group_document(attributes: Mapping[str, Any]) -> bytes:
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
+
+
+GROUP = group_document({})
 
 _NAME_LENGTH = 100
 _PATH_LENGTH = 500

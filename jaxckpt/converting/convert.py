@@ -1,0 +1,65 @@
+"""`convert`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from jaxckpt.converting.destination import require_vacant
+from jaxckpt.converting.taken import floating_dtype, take_from
+from jaxckpt.converting.to_jaxckpt import write_jaxckpt
+from jaxckpt.converting.to_safetensors import write_safetensors
+from jaxckpt.converting.to_zarr import write_zarr
+from jaxckpt.options import Options, or_default
+from jaxckpt.sources.base import Source
+from jaxckpt.sources.latest import read_latest
+from jaxckpt.storage.locate import open_store
+from jaxckpt.tree.entries import Rename
+
+_WRITERS = {"jaxckpt": write_jaxckpt, "zarr": write_zarr, "safetensors": write_safetensors}
+
+
+def convert(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    format: Literal["jaxckpt", "zarr", "safetensors"] = "jaxckpt",
+    select: str | Sequence[str] | None = None,
+    rename: Rename | None = None,
+    dtype: Any = None,
+    options: Options | None = None,
+) -> None:
+    """Copy a checkpoint into another format or place, within the memory limit and with no devices.
+
+        jaxckpt.convert("runs/gpt/400", "gpt.safetensors", format="safetensors", dtype="bfloat16")
+
+    The destination appears whole or not at all. Zarr and safetensors hold named arrays, so there a PRNG key
+    becomes its uint32 data, a tied variable is written under each of its paths, and other leaves go into the
+    attributes or metadata as JSON (in safetensors a number is a 0-d tensor).
+
+    Args:
+        source: A jaxckpt, Orbax, Flax msgpack or safetensors checkpoint, as a path or URL.
+        destination: A new path or URL, or an empty folder. For safetensors, a name that ends in
+            `.safetensors` is one file, and any other is a folder, with several files and an index if large.
+        format: What to write.
+        select: Globs of the leaves to take, as in `load`.
+        rename: New paths for leaves, as in `load`.
+        dtype: A floating-point type to cast the floating-point arrays to. Other leaves keep theirs.
+        options: See `Options`.
+    """
+    settings = or_default(options)
+    if not isinstance(format, str) or format not in _WRITERS:
+        raise ValueError(f'format must be "jaxckpt", "zarr" or "safetensors", not {format!r}.')
+    if format == "safetensors" and settings.compression:
+        raise ValueError(
+            "safetensors cannot be compressed. Leave out the compression, or choose another format."
+        )
+    wanted = None if dtype is None else floating_dtype(dtype)
+    store = open_store(destination, settings)
+
+    def write(opened: Source) -> None:
+        require_vacant(store, format)
+        _WRITERS[format](take_from(opened, select, rename, wanted), store, settings)
+
+    read_latest(source, settings, write)

@@ -1,0 +1,85 @@
+"""The place that a conversion writes to: refused if it is taken, and left empty if the conversion fails."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+
+from jaxckpt.errors import CheckpointExistsError
+from jaxckpt.format import layout
+from jaxckpt.storage import streamed
+from jaxckpt.storage.base import Bytes, InDoubtError, Store
+from jaxckpt.text import printable
+
+_log = logging.getLogger("jaxckpt")
+UNFINISHED = "unfinished-conversion"
+
+
+def require_vacant(store: Store, format: str) -> None:
+    """Only hidden files may be there, and for a checkpoint of ours, the attempts of saves that died."""
+    if store.exists(""):
+        raise exists_error(store)
+    names = [name for name in store.list(depth=1) or () if not name.startswith(".")]
+    if UNFINISHED in names:
+        raise _unfinished_error(store)
+    if any(format != "jaxckpt" or not layout.attempt_of_folder(name) for name in names):
+        raise exists_error(store)
+
+
+def create(store: Store, key: str, parts: Iterable[Bytes | bytes]) -> None:
+    if not streamed.create(store, key, parts):
+        raise exists_error(store.child(key))
+
+
+@contextlib.contextmanager
+def claimed(store: Store, last: str) -> Iterator[list[str]]:
+    """Hold a folder whose files have fixed names, so that two conversions cannot mix theirs.
+
+    The block lists each key before it writes it, and ends by creating `last`, which makes the folder whole.
+    """
+    if not streamed.create(store, UNFINISHED, [layout.new_attempt().encode()]):
+        raise _unfinished_error(store)
+    keys: list[str] = []
+    try:
+        # Another conversion may have come and gone since the first look.
+        if any(name != UNFINISHED and not name.startswith(".") for name in store.list(depth=1) or ()):
+            raise exists_error(store)
+        yield keys
+    except BaseException as error:
+        if isinstance(error, InDoubtError) and last in keys:
+            error.add_note("The conversion may yet be complete, so its files were kept.")
+        else:
+            _remove(store, keys, last)
+        raise
+    store.delete([UNFINISHED])
+
+
+def exists_error(store: Store) -> CheckpointExistsError:
+    return CheckpointExistsError(
+        f"{printable(store.url)} already exists, and a conversion replaces nothing.\n"
+        "Convert to a new path or an empty folder."
+    )
+
+
+def _unfinished_error(store: Store) -> CheckpointExistsError:
+    return CheckpointExistsError(
+        f"{printable(store.url)} holds a conversion that is still running, or was killed.\n"
+        "Wait for it, remove the folder, or convert to another path."
+    )
+
+
+def _remove(store: Store, keys: list[str], last: str) -> None:
+    folders = {key[: at + 1] for key in keys for at, character in enumerate(key) if character == "/"}
+    try:
+        store.delete([last] if last in keys else [])
+        store.delete(keys, ordered=False)
+        store.delete([*sorted(folders, reverse=True), UNFINISHED, "/"])
+    except Exception as error:
+        _log.warning("Left part of a failed conversion in %s. %s", printable(store.url), error)
+
+
+def some(paths: Sequence[str]) -> str:
+    """The first few of `paths`, for a message."""
+    more = f" and {len(paths) - 5:,} more" if paths[5:] else ""
+    return ", ".join(printable(path[:200]) or '""' for path in paths[:5]) + more

@@ -1,0 +1,163 @@
+"""Writes a safetensors file, or a folder of them with an index that comes last."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxckpt.converting import destination
+from jaxckpt.converting.feed import Values, feeding, in_order
+from jaxckpt.converting.taken import Taken
+from jaxckpt.errors import UnsupportedTypeError
+from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.json_values import notes
+from jaxckpt.format.nodes import ArrayRef
+from jaxckpt.options import Options
+from jaxckpt.progress import progress_bar
+from jaxckpt.sources.safetensors import DTYPES, HEADER_BYTES
+from jaxckpt.storage import streamed
+from jaxckpt.storage.base import Bytes, Store
+from jaxckpt.streaming import batched
+from jaxckpt.text import printable, size_text
+
+_log = logging.getLogger("jaxckpt")
+FILE_BYTES = 5 * 10**9  # a folder's files are split at this size
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_CODES = {name: code for code, name in DTYPES.items()}
+_NUMBERS = {bool: "bool", int: "int64", float: "float64"}
+_NOTES = "jaxckpt"
+_Parts = Iterable[Bytes | bytes]
+
+
+class _Tensor(NamedTuple):
+    name: str
+    info: ArrayInfo
+    content: int | Values  # a position in `Taken.arrays`, or a number
+
+
+def write_safetensors(taken: Taken, store: Store, options: Options) -> None:
+    tensors, metadata = _flatten(taken)
+    one_file = store.url.endswith(".safetensors")
+    groups = _split(tensors, store, one_file, options)
+    headers = [_header(group, metadata) for group in groups]
+    arrays = [tensor.content for group in groups for tensor in group if isinstance(tensor.content, int)]
+    total = sum(tensor.info.nbytes for tensor in tensors)
+
+    with (
+        feeding(taken, in_order(taken, arrays, options), options) as feed,
+        progress_bar(f"Writing {store.url}", total, lambda: feed.done, options),
+    ):
+        values = iter(feed)
+        files = [_content(header, group, values) for header, group in zip(headers, groups)]
+        if one_file:
+            destination.create(store, "", files[0])
+        else:
+            named = _with_index(files, groups) if files[1:] else {SINGLE: files[0]}
+            with destination.claimed(store, list(named)[-1]) as keys:
+                for name, content in named.items():
+                    keys.append(name)
+                    destination.create(store, name, content)
+    written = {tensor.name for tensor in tensors}
+    if others := [leaf.path for leaf in taken.leaves if leaf.path not in written]:
+        _log.warning(
+            "%s has the leaves that are not arrays or numbers as JSON in its metadata, under %r: %s.",
+            printable(store.url), _NOTES, destination.some(others),
+        )  # fmt: skip
+
+
+def _flatten(taken: Taken) -> tuple[list[_Tensor], dict[str, str]]:
+    """A tensor for each array and number, and the rest as the header's metadata."""
+    tensors, rest = [], []
+    for leaf in taken.leaves:
+        if isinstance(leaf.node, ArrayRef):
+            tensors.append(_Tensor(leaf.path, taken.arrays[leaf.node.array].info, leaf.node.array))
+            rest.append(leaf)
+        elif (value := _number(leaf.node.value)) is not None:
+            tensors.append(_Tensor(leaf.path, ArrayInfo((), value.dtype), value))
+        else:
+            rest.append(leaf)
+    if unknown := [f"{t.name} ({t.info.dtype})" for t in tensors if t.info.dtype.name not in _CODES]:
+        raise UnsupportedTypeError(
+            f"safetensors has no type for {destination.some(unknown)}.\n"
+            'Cast floating-point leaves with dtype=, leave the others out with select="!path", or write Zarr.'
+        )
+    if unfit := [t.name for t in tensors if t.name == "__metadata__" or not _is_text(t.name)]:
+        raise UnsupportedTypeError(
+            f"safetensors does not allow the name {destination.some(unfit)}. Give it another with rename=."
+        )
+    own: Any = taken.source.metadata
+    fits = isinstance(own, Mapping) and all(map(_is_text, [*own, *own.values()]))
+    noted = notes(rest, [array.info for array in taken.arrays], None if fits else own)
+    if fits and noted and _NOTES in own:
+        noted["metadata"] = {_NOTES: own[_NOTES]}
+    return tensors, {**(own if fits else {}), **({_NOTES: json.dumps(noted)} if noted else {})}
+
+
+def _number(value: Any) -> Values | None:
+    if type(value) not in _NUMBERS or (type(value) is int and not -(2**63) <= value < 2**63):
+        return None
+    return np.array(value, _NUMBERS[type(value)])
+
+
+def _is_text(value: Any) -> bool:
+    """Whether it is a string that UTF-8 can hold."""
+    return type(value) is str and value.encode(errors="replace").decode() == value
+
+
+def _split(tensors: Sequence[_Tensor], store: Store, one_file: bool, options: Options) -> list[list[_Tensor]]:
+    """The tensors of each file. The widest elements go first, so that every tensor is aligned."""
+    allowed = streamed.largest_file(store, options) or math.inf
+    most = int(2**62 if one_file else min(FILE_BYTES, allowed))
+    groups = list(batched(tensors, lambda tensor: tensor.info.nbytes, most))
+    for group, nbytes in groups:
+        if nbytes > allowed:
+            what, remedy = f"Leaf {printable(group[0].name)}", ""
+            if group[1:]:
+                what, remedy = "The file", "give a folder so that it can be split, "
+            raise UnsupportedTypeError(
+                f"{what} has {size_text(nbytes)}, and a file in {printable(store.url)} can have "
+                f"{size_text(allowed)}: a bucket takes it whole, within 5 GiB and a quarter of the "
+                "memory limit.\n"
+                f"Raise Options(memory_limit=), {remedy}or convert to a local path and upload that."
+            )
+    return [sorted(group, key=lambda tensor: -tensor.info.dtype.itemsize) for group, _ in groups] or [[]]
+
+
+def _with_index(files: Sequence[_Parts], groups: Sequence[Sequence[_Tensor]]) -> dict[str, _Parts]:
+    names = [f"model-{number + 1:05}-of-{len(files):05}.safetensors" for number in range(len(files))]
+    index = {
+        "metadata": {"total_size": sum(tensor.info.nbytes for group in groups for tensor in group)},
+        "weight_map": {tensor.name: name for name, group in zip(names, groups) for tensor in group},
+    }
+    return {**dict(zip(names, files)), INDEX: [json.dumps(index, indent=2).encode()]}
+
+
+def _header(tensors: Sequence[_Tensor], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    offset = 0
+    for name, info, _ in tensors:
+        span = [offset, offset := offset + info.nbytes]
+        entries[name] = {"dtype": _CODES[info.dtype.name], "shape": info.shape, "data_offsets": span}
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > HEADER_BYTES:
+        raise UnsupportedTypeError(
+            f"The names and other values would take {len(text):,} bytes, and safetensors allows "
+            f"{HEADER_BYTES:,}. Leave some leaves out with select=."
+        )
+    return len(text).to_bytes(8, "little") + text
+
+
+def _content(header: bytes, tensors: Sequence[_Tensor], values: Iterator[Values]) -> _Parts:
+    yield header
+    for _, info, content in tensors:
+        left = info.nbytes
+        while left:
+            value = next(values) if isinstance(content, int) else content
+            left -= value.nbytes
+            yield value.reshape(-1).view(np.uint8)
