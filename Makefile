@@ -1,0 +1,42 @@
+# Each target installs what it needs into $(VENV). Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py $(wildcard native/*)
+
+.PHONY: demo test lint soak bench minio clean
+
+demo: $(VENV)/installed-examples
+	@$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: $(VENV)/installed-test $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: $(VENV)/installed-test
+	JAXCKPT_SOAK=1 $(BIN)/python -m pytest tests/reliability tests/sources tests/native $(ARGS)
+
+bench: $(VENV)/installed-test
+	$(BIN)/python -m bench $(ARGS)
+
+minio: .tools/minio/bin/minio
+
+.tools/minio/bin/minio:
+	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || \
+	  { echo "MinIO comes from conda-forge: install micromamba, mamba or conda first." >&2; exit 1; }; \
+	"$$conda" create --yes --quiet --prefix "$(CURDIR)/.tools/minio" --override-channels -c conda-forge minio-server
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info jaxckpt/_native*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,1 @@
+"""Measures jaxckpt beside other checkpointers. `python -m bench --help` lists the options."""

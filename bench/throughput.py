@@ -1,0 +1,114 @@
+"""Times one contender's saves and loads of one workload."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from bench import workloads
+from bench.contenders import contender
+from bench.timing import Figures, drop_cache, free_space, medians, settle, timed
+
+
+def save_and_load(
+    name: str,
+    workload: str,
+    folder: str,
+    repeats: int,
+    loads: list[str],
+    cluster: dict[str, Any] | None = None,
+) -> Figures:
+    """`loads` may have "load", "reshard", "cold load" and "jaxckpt load" (of this contender's files)."""
+    if cluster:
+        jax.distributed.initialize(**cluster, cluster_detection_method="deactivate")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    subject, like, trees = contender(name), workloads.abstract(workload), workloads.fresh(workload)
+    room = min(5 * workloads.nbytes(like) // 2, 9 * 2**30) // jax.process_count()
+    rounds = []
+    for turn in range(repeats + 1):
+        path, tree = Path(folder, f"{name}{turn}"), next(trees)
+        figures: Figures = {"bytes": workloads.nbytes(like)}
+        settle(room)
+        _together()
+        with timed(figures, "save"):
+            began = time.perf_counter()
+            wait = subject.save(path, tree)
+            figures["blocked"] = time.perf_counter() - began
+            wait()
+        expected = workloads.checksums(tree)
+        del tree, wait
+        for kind in loads:
+            target = workloads.column_wise(like) if kind == "reshard" else like
+            load = contender("native").load if kind == "jaxckpt load" else subject.load
+            if kind == "cold load":
+                drop_cache(path)
+            settle(room)
+            _together()
+            with timed(figures, kind):
+                loaded = jax.block_until_ready(load(path, target))
+                _together()
+            placed = jax.tree.map(
+                lambda a, b: a.sharding.is_equivalent_to(b.sharding, a.ndim), loaded, target
+            )
+            if workloads.checksums(loaded) != expected or not jax.tree.all(placed):
+                raise AssertionError(f"{name}'s {kind} of {workload} is wrong")
+            del loaded
+        _together()
+        if jax.process_index() == 0:
+            free_space(path)
+        rounds.append(figures)
+    return medians(rounds)
+
+
+def real_weights(folder: str, repeats: int) -> Figures:
+    """distilgpt2 with Adam moments, saved from every device, and loaded on two and as NumPy."""
+    import jaxckpt
+
+    rounds = []
+    for _, tree in zip(range(repeats + 1), workloads.fresh("gpt2")):
+        figures: Figures = {}
+        settle(2**31)
+        with timed(figures, "save"):
+            jaxckpt.save(folder, tree, overwrite=True)
+        for kind, to in (
+            ("load on 2", workloads.make_mesh(min(2, jax.device_count()), 1)),
+            ("load as NumPy", "numpy"),
+        ):
+            settle(2**31)
+            with timed(figures, kind):
+                loaded = jax.block_until_ready(jaxckpt.load(folder, to=to))
+            if workloads.checksums(loaded) != workloads.checksums(tree):
+                raise AssertionError(f"the {kind} is wrong")
+            del loaded
+        rounds.append(figures)
+    return medians(rounds)
+
+
+_LISTINGS = {
+    "native": "import jaxckpt; assert len(jaxckpt.inspect(sys.argv[1]).leaves) == 252",
+    "orbax": "import jax, orbax.checkpoint as ocp; "
+    "assert len(jax.tree.leaves(ocp.StandardCheckpointer().metadata(sys.argv[1]).item_metadata.tree)) == 252",
+}
+
+
+def cold_inspect(name: str, folder: str, repeats: int) -> Figures:
+    """From starting Python to having the shape and dtype of every leaf."""
+    path = Path(folder, name)
+    contender(name).save(path, next(workloads.fresh("llm")))()
+    rounds: list[Figures] = [{} for _ in range(repeats + 1)]
+    for figures in rounds:
+        with timed(figures, "inspect"):
+            subprocess.run([sys.executable, "-c", f"import sys; {_LISTINGS[name]}", path], check=True)
+    return {"inspect": medians(rounds)["inspect"]}
+
+
+def _together() -> None:
+    if jax.process_count() > 1:
+        from jax.experimental import multihost_utils
+
+        multihost_utils.sync_global_devices("bench")
