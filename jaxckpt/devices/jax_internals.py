@@ -81,3 +81,11 @@ def key_value_client() -> Any:
     from jax._src.distributed import global_state
 
     return global_state.client
+
+
+def reached_preemption_point(count: int) -> bool:
+    """True on every process at one `count`, soon after any gets SIGTERM. Each call must count one higher."""
+    from jax._src.distributed import global_state
+
+    service = global_state.preemption_sync_manager  # None if jax_enable_preemption_service is off
+    return service is not None and bool(service.reached_sync_point(count))
