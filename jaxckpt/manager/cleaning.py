@@ -7,16 +7,14 @@ from collections.abc import Mapping
 
 from jaxckpt.format import layout
 from jaxckpt.manager.metrics import encode_metrics
-from jaxckpt.manager.run import UNFINISHED, look
+from jaxckpt.manager.run import UNFINISHED, UNFINISHED_STAGED, look
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
-
-_STAGED_MARK = f"{UNFINISHED}.tmp"
 
 
 def mark(store: Store, number: int) -> None:
     """Say, durably, that data with no manifest in this folder is no checkpoint."""
-    store.child(str(number)).publish(UNFINISHED, b"", staging=_STAGED_MARK, replace=True)
+    store.child(str(number)).publish(UNFINISHED, b"", staging=UNFINISHED_STAGED, replace=True)
 
 
 def write_metrics(folder: Store, file: str, metrics: Mapping[str, float]) -> None:
@@ -29,6 +27,7 @@ def tidy(store: Store, number: int) -> bool:
     folder = store.child(str(number))
     found = look(store, number)
     if found.leftovers.attempts:
+        folder.sync([layout.MANIFEST])  # or a loss of power could bring back a manifest with no data
         for attempt in found.leftovers.attempts:
             commit.discard(folder, attempt)
         found = look(store, number)
@@ -39,14 +38,12 @@ def tidy(store: Store, number: int) -> bool:
     if unmark:
         folder.sync([layout.MANIFEST])  # the commit or the removal must outlast the mark
     if files or unmark:
-        folder.delete([*files, *([_STAGED_MARK, UNFINISHED] if unmark else []), "/"])
+        folder.delete([*files, *([UNFINISHED_STAGED, UNFINISHED] if unmark else []), "/"])
     return not attempts
 
 
 def delete_step(store: Store, number: int) -> bool:
     """Remove what jaxckpt wrote of a step. False if it is gone but left something for `tidy`."""
-    folder = store.child(str(number))
     mark(store, number)
-    folder.delete([layout.MANIFEST])
-    folder.sync([layout.MANIFEST])  # or a loss of power could bring back a manifest with no data
+    store.child(str(number)).delete([layout.MANIFEST])
     return tidy(store, number)

@@ -20,6 +20,7 @@ from jaxckpt.text import printable
 # Present from before a new step's first byte until it has committed, and throughout a deletion. Nothing else
 # tells those from a step that has lost its manifest.
 UNFINISHED = "unfinished.jaxckpt"
+UNFINISHED_STAGED = f"{UNFINISHED}.tmp"
 
 _METRICS = re.compile(rf"metrics-({layout.ATTEMPT.pattern})\.(?:json|[0-9a-f]+\.tmp)")
 _FLAX_FILE = re.compile(r"checkpoint_[0-9]+")
@@ -121,7 +122,7 @@ def look(store: Store, number: int, name: str | None = None, names: Sequence[str
         return Folder(number, name, other if other and other.format == "orbax" else None)
 
     attempts = [found for n in names if n.endswith("/") and (found := layout.attempt_of_folder(n))]
-    marked, ours = UNFINISHED in names, not _is_link(store, name)
+    marked, ours = UNFINISHED in names or UNFINISHED_STAGED in names, not _is_link(store, name)
     alive = None
     if layout.MANIFEST in names:
         if len(attempts) == 1:
@@ -144,7 +145,7 @@ def read_metrics(store: Store, step: Step) -> dict[str, float]:
     """The metrics of a step of the run at `store`: empty if it has none."""
     if step.format == "jaxckpt" and step.attempt is None:
         raise CorruptCheckpointError(
-            f"{printable(store.where(f'{step.name}/{layout.MANIFEST}'))} is missing or damaged, so the metrics "
+            f"The manifest in {printable(store.where(step.name))} is missing or damaged, so the metrics "
             f"of step {step.number} are not known.\nCopy the step again from its origin, or delete it."
         )
     metrics: dict[str, float] = {}
@@ -198,7 +199,7 @@ def _refuse_other_places(store: Store, names: Sequence[str] | None) -> None:
         raise StorageError(f"{at} cannot be listed, so its steps are not known. Load a step by its number.")
     if layout.MANIFEST in names or ORBAX_STEP in names:
         raise CheckpointError(
-            f"{at} is one checkpoint, not a directory of steps. Pass the folder above it, or use jaxckpt.load."
+            f"{at} is one checkpoint, not a run. Pass the folder above it, or use jaxckpt.load."
         )
     if not names and is_local(store):
         path = store.url

@@ -7,17 +7,36 @@ import os
 import threading
 import time
 import traceback
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from jaxckpt import memory
 from jaxckpt.options import Options, or_default
 from jaxckpt.progress import progress_bar
 from jaxckpt.saving.attempt import Attempt
+from jaxckpt.saving.contents import Contents
 from jaxckpt.saving.handle import Outcome, SaveHandle, SaveStats
 from jaxckpt.saving.snapshot import take_snapshot
 from jaxckpt.saving.survey import survey
+from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
-from jaxckpt.team import join
+from jaxckpt.team import Team, join
+
+
+class Escort(Protocol):
+    """Work around a background save, on the save's own thread, so that it too finishes at exit."""
+
+    def before(self, check: Callable[[], None]) -> None:
+        """On process 0, before anything is written. `check` shows progress, and raises if the save should stop."""
+
+    def begun(self, attempt: str) -> None:
+        """On process 0, once the attempt has its id. A failure here or in `before` fails the save."""
+
+    def ended(self, committed: bool) -> None:
+        """Before anyone who waits for the save is woken. It must not raise."""
+
+    def after(self) -> None:
+        """Once they have been."""
 
 
 def save(
@@ -67,8 +86,20 @@ def save_async(
     in `Options.memory_limit`. A tree that cannot be saved raises here, and any other failure in `wait`. A pending
     save finishes before the interpreter exits.
     """
+    return start_save(path, tree, overwrite, metadata, or_default(options))
+
+
+def start_save(
+    path: str | os.PathLike[str],
+    tree: Any,
+    overwrite: bool,
+    metadata: Any,
+    options: Options,
+    escort: Escort | None = None,
+) -> SaveHandle:
+    """`save_async`, with room for an escort."""
     began = time.perf_counter()
-    attempt = _prepare(path, tree, overwrite, metadata, or_default(options))
+    attempt = _prepare(path, tree, overwrite, metadata, options, escort)
     outcome = Outcome(attempt.store.url)
     handle = SaveHandle(outcome, lambda: _bar(attempt))
     returned = threading.Event()
@@ -78,14 +109,22 @@ def save_async(
         # Work that begins at once would take the GIL from a caller that is about to leave.
         if complete:
             returned.wait()
+        result: Callable[[], SaveStats] | BaseException
         try:
             nbytes = attempt.run()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold buffers
-            outcome.end(error)
+            result = error
         else:
             seconds = time.perf_counter() - began
-            outcome.end(lambda: _stats(attempt, nbytes, min(blocked, seconds), seconds))
+            result = lambda: _stats(attempt, nbytes, min(blocked, seconds), seconds)  # noqa: E731
+        try:
+            if escort:
+                escort.ended(not isinstance(result, BaseException))
+        finally:
+            outcome.end(result)
+        if escort:
+            escort.after()
 
     thread = threading.Thread(target=run, name="jaxckpt save", daemon=False)  # so that exit waits for it
     try:
@@ -107,13 +146,33 @@ def save_async(
     return handle
 
 
+class _Escorted(Attempt):
+    def __init__(
+        self, store: Store, contents: Contents, team: Team, overwrite: bool, options: Options, escort: Escort
+    ) -> None:
+        super().__init__(store, contents, team, overwrite, options)
+        self._escort = escort
+
+    def _begin(self) -> str:
+        self._escort.before(self.team.check)
+        attempt = super()._begin()
+        self._escort.begun(attempt)
+        return attempt
+
+
 def _prepare(
-    path: str | os.PathLike[str], tree: Any, overwrite: bool, metadata: Any, options: Options
+    path: str | os.PathLike[str],
+    tree: Any,
+    overwrite: bool,
+    metadata: Any,
+    options: Options,
+    escort: Escort | None = None,
 ) -> Attempt:
     team = join(options)  # first, so that the others hear at once if this process refuses its tree
     try:
         store = open_store(path, options)
-        return Attempt(store, survey(tree, metadata, team, options), team, bool(overwrite), options)
+        parts = store, survey(tree, metadata, team, options), team, bool(overwrite), options
+        return _Escorted(*parts, escort) if escort else Attempt(*parts)
     except BaseException as error:
         team.fail(error)
         team.close()

@@ -1,0 +1,197 @@
+"""Looks after the directory for a manager that saves: the sweep, each step's files, and retention.
+
+All of it runs on process 0, on the threads of saves, so it needs no new thread when the interpreter exits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from jaxckpt.errors import CheckpointExistsError, CorruptCheckpointError
+from jaxckpt.manager import cleaning, run
+from jaxckpt.manager.policy import Policy
+from jaxckpt.manager.run import Step
+from jaxckpt.saving.turns import Turn
+from jaxckpt.storage.base import Store
+from jaxckpt.text import printable
+
+_log = logging.getLogger("jaxckpt")
+
+
+class Keeper:
+    def __init__(self, store: Store, policy: Policy) -> None:
+        self.store, self._policy = store, policy
+        # Steps that cannot stand in for older ones: being saved, failed, or found damaged.
+        self.doubted: set[int] = set()
+        self.last_saved: int | None = None
+        self._swept = False
+        self._untidy: set[int] = set()
+        self._changed = threading.Condition()
+        self._wanted = self._running = False
+
+    def surplus(self, steps: Mapping[int, Step]) -> dict[int, float | None]:
+        """Those of `steps` that retention deletes, each with the score that it was judged on."""
+        with self._changed:  # after the listing, so that a save that is in it is known here
+            doubted, last_saved = set(self.doubted), self.last_saved
+        if last_saved is None or self._policy.keeps_all:
+            return {}
+        sound = {number: step for number, step in steps.items() if number not in doubted}
+        scores = {}
+        for number, step in sound.items():
+            try:
+                scores[number] = self._score(step)
+            except CorruptCheckpointError as error:
+                _log.warning("Keeping step %d, which may be the best. %s", number, error)
+        kept = {last_saved, *self._policy.kept({n: step.time for n, step in sound.items()}, scores)}
+        return {n: score for n, score in scores.items() if n not in kept and sound[n].ours}
+
+    def wait(self) -> None:
+        """Until retention has caught up with every save that has ended."""
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._wanted or self._running))
+
+    def sweep(self, check: Callable[[], None], saving: int) -> None:
+        """Once: remove what crashes left. It precedes the first save, which may need the space."""
+        if self._swept:
+            return
+        for number in map(int, run.list_leftovers(self.store)):
+            check()
+            with self._trying(number), contextlib.nullcontext() if number == saving else self._turn(number):
+                self._tidy(number)
+        self._swept = True
+
+    def doubt(self, number: int) -> None:
+        with self._changed:
+            self.doubted.add(number)
+
+    def committed(self, number: int, *, leader: bool) -> None:
+        if leader:
+            with self._trying(number), self._turn(number):
+                self._tidy(number)
+        with self._changed:
+            self.doubted.discard(number)
+            self.last_saved = number
+            self._wanted = leader
+
+    def retain(self) -> None:
+        """Delete old steps. If another save's thread is at it, that one goes round again instead."""
+        while True:
+            with self._changed:
+                if self._running or not self._wanted:
+                    return
+                self._wanted, self._running = False, True
+            try:
+                self._retain()
+            except Exception as error:
+                _log.warning("Old steps were not deleted; the next save will try again. %s", error)
+            finally:
+                with self._changed:
+                    self._running = False
+                    self._changed.notify_all()
+
+    def _retain(self) -> None:
+        for number in sorted(self._untidy.copy() - self.doubted):
+            with self._trying(number), self._turn(number):
+                self._tidy(number)
+        if self._policy.keeps_all:
+            return
+        steps = run.list_steps(self.store)
+        for number, score in self.surplus(steps).items():
+            with self._trying(number), self._turn(number):
+                # Deleting is slow, and meanwhile the step may have been overwritten, or scored by an evaluator.
+                step = run.look(self.store, number).step
+                if step == steps[number] and repr(self._score(steps[number])) == repr(score):
+                    self._tidy(number, cleaning.delete_step)
+
+    def _score(self, step: Step) -> float | None:
+        if not self._policy.keep_best or self._policy.best_by is None:
+            return None
+        return run.read_metrics(self.store, step).get(self._policy.best_by)
+
+    def _tidy(self, number: int, action: Callable[[Store, int], bool] = cleaning.tidy) -> None:
+        self._untidy.add(number)
+        if action(self.store, number):
+            self._untidy.discard(number)
+
+    @contextlib.contextmanager
+    def _turn(self, number: int) -> Iterator[None]:
+        """Keep this process's saves out of a folder. Raises `_Busy` if one is in it."""
+
+        def refuse() -> None:
+            raise _Busy
+
+        turn = Turn(self.store.where(str(number)))
+        try:
+            turn.wait(refuse)
+            yield
+        finally:
+            turn.end()
+
+    @contextlib.contextmanager
+    def _trying(self, number: int) -> Iterator[None]:
+        """Files that stay behind are no reason to stop training."""
+        try:
+            yield
+        except _Busy:
+            pass
+        except Exception as error:
+            _log.warning("Could not clean up step %d; the next save will try again. %s", number, error)
+
+
+class _Busy(Exception):
+    pass
+
+
+@dataclass
+class StepSave:
+    """The `Escort` of one step's save."""
+
+    keeper: Keeper
+    number: int
+    metrics: Mapping[str, float]
+    overwrite: bool
+    process: tuple[int, int]
+    over: threading.Event = field(default_factory=threading.Event)
+    _touched: bool = False
+
+    def before(self, check: Callable[[], None]) -> None:
+        store = self.keeper.store
+        self.keeper.sweep(check, self.number)
+        step = run.look(store, self.number).step
+        if step is not None and not self.overwrite:
+            raise exists_error(store, step)
+        self.keeper.doubt(self.number)
+        self._touched = True
+        if step is None or step.format != "jaxckpt":
+            cleaning.mark(store, self.number)
+
+    def begun(self, attempt: str) -> None:
+        if self.metrics:
+            folder = self.keeper.store.child(str(self.number))
+            cleaning.write_metrics(folder, run.metrics_file(attempt), self.metrics)
+
+    def ended(self, committed: bool) -> None:
+        index, count = self.process
+        if committed:
+            self.keeper.committed(self.number, leader=index == 0)
+        elif self._touched and count == 1:  # other processes may still be writing
+            with contextlib.suppress(Exception):  # the next sweep gets it
+                # An attempt that stayed may yet commit.
+                if not run.look(self.keeper.store, self.number).leftovers.attempts:
+                    cleaning.tidy(self.keeper.store, self.number)
+
+    def after(self) -> None:
+        self.over.set()
+        self.keeper.retain()
+
+
+def exists_error(store: Store, step: Step) -> CheckpointExistsError:
+    state = ", though it has lost its manifest" if step.lost else ""
+    return CheckpointExistsError(
+        f"Step {step.number} already exists at {printable(store.where(step.name))}{state}.\n"
+        "Go on from the step after the one that was resumed, or pass overwrite=True to replace it."
+    )

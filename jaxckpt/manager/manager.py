@@ -1,0 +1,387 @@
+"""`CheckpointManager`."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeVar, Unpack, overload
+
+from jaxckpt.errors import CheckpointError
+from jaxckpt.loading.load import LoadArgs, load
+from jaxckpt.manager import cleaning, lookup, resuming, run
+from jaxckpt.manager.keeper import Keeper, StepSave, exists_error
+from jaxckpt.manager.metrics import plain_metrics
+from jaxckpt.manager.policy import Policy, Schedule, step_number
+from jaxckpt.manager.preemption import Notices, listen
+from jaxckpt.manager.together import share
+from jaxckpt.manager.watching import watch
+from jaxckpt.options import Options, or_default
+from jaxckpt.saving.handle import SaveHandle
+from jaxckpt.saving.save import start_save
+from jaxckpt.storage.locate import open_store
+from jaxckpt.team import process
+from jaxckpt.text import printable
+
+T = TypeVar("T")
+Which = SupportsIndex | Literal["latest", "best"]
+
+_log = logging.getLogger("jaxckpt")
+
+
+class _Answer(NamedTuple):
+    """Whether to save a step, kept so that `should_save` and `save` agree."""
+
+    step: int
+    due: bool
+    notices: int
+    used: bool
+
+
+class _Pending(NamedTuple):
+    handle: SaveHandle
+    over: threading.Event
+
+
+class CheckpointManager:
+    """Saves a training run as numbered steps in `directory`, deletes old ones, and resumes.
+
+        with jaxckpt.CheckpointManager("runs/gpt", save_every=100, keep_last=3) as manager:
+            state, last = manager.resume(state)
+            for step in range((last or 0) + 1, 10_001):
+                state = train_step(state)
+                manager.save(step, state)
+                if manager.preempted:
+                    break
+
+    A step is kept if any `keep_*` rule keeps it, and all are if none is set. With several processes, each must
+    call `save`, `should_save`, `resume`, `watch`, and `load` of "latest" or "best". Any one may call the rest.
+
+    Args:
+        directory: A folder or URL. Nothing is written there before the first save.
+        save_every: Save the steps that are multiples of this, or once this much time has passed.
+        keep_last: Keep this many of the latest steps.
+        keep_every: Keep the steps that are multiples of this, or steps this far apart in time.
+        keep_best: Keep this many steps with the best value of the metric `best_by`.
+        best_by: The name of a metric. A step without it, or with NaN, is never best.
+        best_mode: Whether the lowest ("min") or the highest ("max") value is best.
+        options: See `Options`.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        save_every: int | timedelta = 1,
+        keep_last: int | None = None,
+        keep_every: int | timedelta | None = None,
+        keep_best: int | None = None,
+        best_by: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
+        options: Options | None = None,
+    ) -> None:
+        self._policy = Policy(
+            save_every=save_every, keep_last=keep_last, keep_every=keep_every, keep_best=keep_best,
+            best_by=best_by, best_mode=best_mode,
+        )  # fmt: skip
+        self._options = or_default(options)
+        self._store = open_store(directory, self._options)
+        web = self._store.url.startswith(("http://", "https://"))
+        self._web = str(directory).rstrip("/") if web else None  # as given, since `Store.url` is unescaped
+        self._schedule = Schedule(self._policy.save_every, time.monotonic)
+        self._keeper = Keeper(self._store, self._policy)
+        self._lock = threading.RLock()
+        self._pending: _Pending | None = None
+        self._answer: _Answer | None = None
+        # These two are the same on every process, and so may decide whether a collective is needed.
+        self._seen: set[int] | None = None
+        self._damaged: set[int] = set()
+        self._answered = Notices.count
+        self._stop_listening: Callable[[], None] | None = None
+        self._preempted = self._closed = self._warned = False
+
+    def save(
+        self,
+        step: SupportsIndex,
+        tree: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Any = None,
+        force: bool = False,
+        overwrite: bool = False,
+    ) -> bool:
+        """Start saving `tree` if the step is due, and return whether it was. Call it on every step.
+
+        It waits for the save before it. Afterwards the tree and the metrics may be donated. After SIGTERM the
+        step is saved whatever the interval, and the call returns once it has committed.
+
+        Args:
+            metrics: Python, NumPy or JAX scalars by name. They are read only if the step is saved.
+            metadata: Plain values that `inspect` returns.
+            force: Save even if the step is not due.
+            overwrite: Replace the step and its metrics if it exists.
+        """
+        with self._lock:
+            answer = self._ask(step_number(step), use=True)
+            if not (answer.due or force):
+                return False
+            number, plain = answer.step, self._checked(metrics)
+            self._collect()
+            overwrite = overwrite or number in self._damaged
+            seen = self._existing()
+            if number in seen and not overwrite:
+                self._refuse_existing(number)
+            escort = StepSave(self._keeper, number, plain, overwrite, process(self._options))
+            handle = start_save(self._url(str(number)), tree, overwrite, metadata, self._options, escort)
+            self._pending = _Pending(handle, escort.over)
+            seen.add(number)
+            self._damaged.discard(number)
+            self._schedule.saved()
+            if answer.notices > self._answered:
+                self._collect()  # so that `preempted` turns true at the same step on every process
+                self._answered, self._preempted = answer.notices, True
+            return True
+
+    def should_save(self, step: SupportsIndex) -> bool:
+        """What `save(step, ...)` will return without `force`. Use it to compute metrics only when needed."""
+        with self._lock:
+            return self._ask(step_number(step), use=False).due
+
+    @property
+    def preempted(self) -> bool:
+        """Whether a save has committed in answer to SIGTERM, so that the loop should end."""
+        return self._preempted
+
+    def resume(
+        self,
+        like: T,
+        *,
+        init: Callable[[], T] | None = None,
+        fallback: bool = False,
+        **args: Unpack[LoadArgs],
+    ) -> tuple[T, int | None]:
+        """The latest step's tree and number, or `(init() if init else like, None)` if none was ever committed.
+
+        A damaged latest step raises `CorruptCheckpointError`, which names the last good one. `fallback=True`
+        takes that one with a warning, and lets `save` replace the damaged steps. `args` are those of `load`.
+        """
+        options, read = self._loader(like, args)
+        self._settle()
+        found = resuming.resume(self._store, read, fallback, options)
+        if options.collective == self._options.collective:
+            self._seen = {*(self._seen or ()), *found.existing}
+            self._damaged.update(found.damaged)
+        for number in found.damaged:
+            self._keeper.doubt(number)
+        return (found.tree, found.step) if found.step is not None else (init() if init else like, None)
+
+    @overload
+    def load(self, step: Which, like: None = None, **args: Unpack[LoadArgs]) -> Any: ...
+    @overload
+    def load(self, step: Which, like: T, **args: Unpack[LoadArgs]) -> T: ...
+    def load(self, step: Which, like: Any = None, **args: Unpack[LoadArgs]) -> Any:
+        """Load a step by its number, or the "latest" or "best" one. The rest is as in `jaxckpt.load`."""
+        options, read = self._loader(like, args)
+        if isinstance(step, str):
+            if step not in ("latest", "best"):
+                raise ValueError(f'step must be an integer, "latest" or "best", not {step!r}.')
+            if step == "best":
+                self._need_best_by()
+            self._settle()
+            chosen = share(options, lambda: self._choose(step))
+            if chosen is None:
+                raise lookup.not_found(self._store, step)
+            number, name = chosen
+        else:
+            number = step_number(step)
+            self._settle()
+            name = str(number) if self._web else lookup.require(self._store, number).name
+        return resuming.load_step(self._store, number, name, read)
+
+    def steps(self) -> list[int]:
+        """The committed steps in ascending order. Like every query, it first waits for a pending save."""
+        self._settle(retention=True)
+        steps = lookup.committed(self._store)
+        # Only process 0 deletes, so the others leave out what it is about to.
+        going = self._keeper.surplus(steps) if process(self._options)[0] else {}
+        return [number for number in steps if number not in going]
+
+    def latest_step(self) -> int | None:
+        """The highest committed step, or None if there is none."""
+        self._settle()
+        return max(lookup.committed(self._store), default=None)
+
+    def best_step(self) -> int | None:
+        """The step with the best value of `best_by`, or None if no step has one."""
+        self._need_best_by()
+        self._settle()
+        chosen = self._choose("best")
+        return chosen and chosen[0]
+
+    def metrics(self, step: SupportsIndex) -> dict[str, float]:
+        """A step's metrics, which are empty if it was given none."""
+        self._settle()
+        return lookup.metrics(self._store, step_number(step))[1]
+
+    def set_metrics(self, step: SupportsIndex, metrics: Mapping[str, Any]) -> None:
+        """Add to a step's metrics, replacing those of the same name. Another program's retention sees them."""
+        self._settle()
+        lookup.update_metrics(self._store, step_number(step), plain_metrics(metrics))
+
+    def path(self, step: SupportsIndex) -> str:
+        """The path or URL at which a step is, or would be, saved."""
+        number = step_number(step)
+        self._settle()
+        found = None if self._web else lookup.find(self._store, number)
+        return self._url(found.name if found else str(number))
+
+    def delete(self, step: SupportsIndex) -> None:
+        """Delete a step now. With several processes, call it on one."""
+        number = step_number(step)
+        self._settle(retention=True)
+        found, at = lookup.require(self._store, number), self._store.where
+        if not found.ours:
+            what = "a symbolic link" if found.format == "jaxckpt" else f"in the {found.format} format"
+            raise CheckpointError(
+                f"{printable(at(found.name))} is {what}, and jaxckpt deletes only what it wrote. Remove it yourself."
+            )
+        if not cleaning.delete_step(self._store, number):
+            _log.warning("Step %d is deleted, but some files stay in %s.", number, printable(at(found.name)))
+
+    def watch(self, timeout: float | None = None) -> Iterator[int]:
+        """Yield the steps that exist, and then each later one as it commits, in ascending order.
+
+        It ends after `timeout` seconds with no new step, or on SIGTERM inside the `with`.
+        """
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}.")
+        self._settle()
+        return watch(self._store, timeout, lambda: Notices.count > self._answered, self._options)
+
+    def wait(self) -> None:
+        """Wait for the pending save and the deletion of old steps. Raises if the save failed."""
+        try:
+            self._collect()
+        except Exception:
+            self._keeper.wait()
+            raise
+        self._keeper.wait()
+
+    def close(self) -> None:
+        """`wait`, and stop listening for SIGTERM. A closed manager still reads, but does not save."""
+        self._closed = True
+        try:
+            self.wait()
+        finally:
+            if self._stop_listening:
+                self._stop_listening()
+                self._stop_listening = None
+
+    def __enter__(self) -> Self:
+        self._closed = False
+        self._stop_listening = self._stop_listening or listen()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            self.close()
+        except Exception as failure:
+            if error is None:
+                raise
+            _log.error("The last save to %s failed: %s", printable(self._store.url), failure)
+            error.add_note(f"The last save failed too, with {type(failure).__name__}: {failure}")
+
+    def __repr__(self) -> str:
+        return f"<CheckpointManager {self._store.url!r}>"
+
+    def _ask(self, number: int, *, use: bool) -> _Answer:
+        if self._closed:
+            raise ValueError("This CheckpointManager is closed. Save inside its `with` block.")
+        alone = process(self._options)[1] == 1
+        if alone and self._pending and self._pending.handle.done():
+            self._collect()
+        answer = self._answer
+        # Alone, a "no" can be thought over. With others, a step must count once however often it is asked about.
+        if answer is None or answer.step != number or (answer.used if use else alone and not answer.due):
+            if not alone:
+                Notices.poll()
+            due = self._schedule.due(number, None if alone else functools.partial(share, self._options))
+            notices = Notices.count
+            answer = _Answer(number, due or notices > self._answered, notices, use)
+        self._answer = answer._replace(used=True) if use and not answer.used else answer
+        return answer
+
+    def _checked(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
+        plain, name = plain_metrics(metrics), self._policy.best_by
+        if plain and name is not None and name not in plain and not self._warned:
+            self._warned = True
+            _log.warning(
+                "best_by is %r, but a step has only the metrics %s. It cannot be best until set_metrics adds that.",
+                name,
+                list(plain),
+            )
+        return plain
+
+    def _existing(self) -> set[int]:
+        """Every step that may exist. Knowing them spares each save a request to the storage."""
+        if self._seen is None:
+            self._seen = set(share(self._options, lambda: list(run.steps_of(run.scan(self._store)))))
+        return self._seen
+
+    def _refuse_existing(self, number: int) -> None:
+        def look() -> None:
+            self._keeper.wait()  # it may be deleting this very step
+            if step := lookup.find(self._store, number):
+                raise exists_error(self._store, step)
+
+        share(self._options, look)
+
+    def _collect(self) -> None:
+        if (pending := self._pending) is None:
+            return
+        try:
+            pending.handle.wait()
+        except BaseException:
+            with self._lock:
+                if pending.handle.done():
+                    if self._pending is not pending:  # another thread has raised it
+                        return
+                    self._pending = None
+            raise
+        with self._lock:
+            if self._pending is pending:
+                self._pending = None
+
+    def _settle(self, *, retention: bool = False) -> None:
+        if process(self._options)[1] == 1:
+            self._collect()
+        elif pending := self._pending:
+            # A failure is left for a call that every process makes, or they would fall out of step.
+            pending.over.wait()
+        if retention:
+            self._keeper.wait()
+
+    def _choose(self, which: str) -> tuple[int, str] | None:
+        if which == "best":
+            step = lookup.best(self._store, self._policy, self._options)
+        else:
+            step = max(run.steps_of(run.scan(self._store)).values(), default=None)
+        return step and (step.number, step.name)
+
+    def _need_best_by(self) -> None:
+        if self._policy.best_by is None:
+            raise ValueError('To know the best step, name a metric: CheckpointManager(..., best_by="loss").')
+
+    def _loader(self, like: Any, args: LoadArgs) -> tuple[Options, Callable[[str], Any]]:
+        if unknown := sorted(args.keys() - LoadArgs.__optional_keys__):  # or a typo would wait for a restart
+            raise TypeError(f"load() got an unexpected keyword argument {unknown[0]!r}")
+        options = args["options"] = or_default(args.get("options") or self._options)
+        return options, lambda name: load(self._url(name), like, **args)
+
+    def _url(self, name: str) -> str:
+        return f"{self._web}/{name}" if self._web else self._store.where(name)
