@@ -26,7 +26,7 @@ is a label, which readers never import or call.
 
 - `{"array": i}`: the array at position `i` of the manifest. Several nodes may name one array.
 - `{"value": scalar}`.
-- `{"kind": text, "children": [node, ...]}`, with `keys` (one key for each child) if the kind is a mapping, and
+- `{"kind": text, "children": [node, ...]}`, with `keys` (one for each child) if the kind is a mapping, and
   optionally `info`, a map from text to values.
 
 | `kind` | Shape | `info` |

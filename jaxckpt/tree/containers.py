@@ -73,7 +73,7 @@ def is_abstract(x: Any) -> bool:
     return _is(x, "jax", "ShapeDtypeStruct")
 
 
-def holds_arrays(x: Any) -> bool:
+def _holds_arrays(x: Any) -> bool:
     """Whether an object has arrays among its attributes, directly or in plain containers."""
     level = list(getattr(x, "__dict__", {}).values())
     for _ in range(4):
@@ -90,7 +90,8 @@ def placeholder(x: Any) -> Placeholder | None:
         return x
     if _is(x, "equinox.nn._shared", "SharedNode"):
         return Placeholder("equinox.nn.SharedNode")
-    if not callable(x) or isinstance(x, type):
+    # A callable object with arrays in it is a model, whose weights a name would lose.
+    if not callable(x) or isinstance(x, type) or _holds_arrays(x):
         return None
     while isinstance(x, functools.partial):
         x = x.func
@@ -200,6 +201,8 @@ def _nnx(x: Any) -> Container | None:
         return _variable(x, nnx)
     if isinstance(x, nnx.State):
         return _mapping("state", x.raw_mapping, type(x))
+    if _is(x, "flax.nnx.statelib", "FlatState") and (flat := _pytree(x)) is not None:
+        return flat._replace(keys=[tuple(path) for path in x.paths])  # as a pytree it has only positions
     if not isinstance(x, nnx.Pytree):
         return None
     # Walked by attribute, since flattening it as a pytree would untie its variables.

@@ -16,15 +16,7 @@ from jaxckpt.format.paths import key_text
 from jaxckpt.format.per_process import with_parts
 from jaxckpt.format.values import NOT_A_VALUE, recorded, recorded_key
 from jaxckpt.text import printable
-from jaxckpt.tree.containers import (
-    Container,
-    Refused,
-    holds_arrays,
-    is_abstract,
-    is_array,
-    placeholder,
-    split,
-)
+from jaxckpt.tree.containers import Container, Refused, is_abstract, is_array, placeholder, split
 
 Texts = tuple[str, ...]
 
@@ -172,8 +164,7 @@ class _Walk:
             return self.array(x, texts)
         if (value := recorded(x)) is not NOT_A_VALUE:
             return Value(value)
-        # A callable object with arrays in it is a model, whose weights a name would lose.
-        if (named := placeholder(x)) is not None and not holds_arrays(x):
+        if (named := placeholder(x)) is not None:
             return Value(named)
         raise Refused(cannot_hold(x))
 

@@ -91,7 +91,9 @@ def match(
     if job.subtrees:
         rest = job.fill_subtrees(rest, root, saved, prefixes_of(rename), chosen, plain, process)
     job.conclude(rest, partial, chosen)
-    return Match(job.wanted, functools.partial(filled, form.root))
+    # The job lingers in reference cycles, which must not keep `like`'s arrays in device memory.
+    wanted, job.wanted, job.unfilled, job.subtrees = job.wanted, [], [], {}
+    return Match(wanted, functools.partial(filled, form.root))
 
 
 @dataclasses.dataclass
@@ -131,13 +133,13 @@ class _Matching:
     def fill(self, slot: Slot, places: Sequence[Place], entries: dict[str, Entry]) -> None:
         """Find the source of one leaf of `like`. A tied one has several places, and any will do."""
         like, place = slot.value, places[0]
-        function = not is_array(like) and placeholder(like) is not None
-        if not is_array(like) and not function and recorded(like) is NOT_A_VALUE:
-            misplaced = type(like).__module__.startswith("jax")
-            advice = f"is a {type(like).__name__}. Put an array there, and say where it goes with `to`."
-            raise unsupported(
-                [place.path] * bool(place.path), advice if misplaced else cannot_hold(like), "`like`"
-            )
+        array = is_array(like)
+        function = not array and placeholder(like) is not None
+        if not array and not function and recorded(like) is NOT_A_VALUE:
+            fault = cannot_hold(like)
+            if type(like).__module__.startswith("jax"):
+                fault = f"is a {type(like).__name__}. Put an array there, and say where it goes with `to`."
+            raise unsupported([place.path] if place.path else [], fault, "`like`")
         found = [entries[place.path] for place in places if place.path in entries]
         if not found:
             if not function:
@@ -154,11 +156,11 @@ class _Matching:
             node = entry.leaves[0].node
             if isinstance(node, ArrayRef):
                 slot.wanted = self.want(entry, like, places)
-                slot.finish = None if is_array(like) else functools.partial(fitting.as_number, like)
-            elif is_array(like):
-                array, info = fitting.number_as_array(node.value, like, self.cast)
+                slot.finish = None if array else functools.partial(fitting.as_number, like)
+            elif array:
+                value, info = fitting.number_as_array(node.value, like, self.cast)
                 slot.wanted = len(self.wanted)
-                self.wanted.append(Wanted(place.path, (array,), False, info, like, self.target(places)))
+                self.wanted.append(Wanted(place.path, (value,), False, info, like, self.target(places)))
             else:
                 slot.value = fitting.fit_value(node.value, like)
         except Misfit as misfit:
@@ -171,12 +173,10 @@ class _Matching:
         functions = self.functions(path)
         resize = self.resizable is not None and any(self.resizable.covers(place.path) for place in places)
         to, array = self.target(places), is_array(like)
-        if array:
-            info = (
-                fitting.awaited(saved, like)
-                if functions
-                else fitting.fit_array(saved, like, self.cast, resize)
-            )
+        if array and functions:
+            info = fitting.awaited(saved, like)
+        elif array:
+            info = fitting.fit_array(saved, like, self.cast, resize)
         elif type(like) in fitting.NUMBERS:
             to = "numpy"
             if not functions:
@@ -184,18 +184,11 @@ class _Matching:
         elif like is not None:
             raise Misfit(f"saved {info_text(saved)}, wanted {fitting.like_text(like)}")
         axes = places[0].logical_axes if isinstance(places[0], Place) else None
-        if (
-            axes is None
-            and not functions
-            and (axes := entry.leaves[0].logical_axes) is not None
-            and entry.stacked
-        ):
-            axes = (None, *axes)
-        convert = (
-            fitting.converter(functions, saved, like, self.cast, resize, path, self.where)
-            if functions
-            else None
-        )
+        convert = None
+        if functions:  # the saved axis names may no longer apply
+            convert = fitting.converter(functions, saved, like, self.cast, resize, path, self.where)
+        elif axes is None and (saved_axes := entry.leaves[0].logical_axes) is not None:
+            axes = (None, *saved_axes) if entry.stacked else saved_axes
         resized = convert is None and info.shape != saved.shape
         self.wanted.append(
             Wanted(path, sources, entry.stacked, info, like if array else None, to, axes, resized, convert)

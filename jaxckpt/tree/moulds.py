@@ -29,7 +29,7 @@ class Mould:
     children: list[Mould | Slot]
     keys: tuple[Any, ...] = ()
     texts: tuple[str, ...] = ()
-    original: Any = None
+    original: Any = None  # held so that no other object takes its id
 
 
 class Place(NamedTuple):
@@ -53,74 +53,87 @@ def form_of(tree: Any, name: str, process: int, as_saved: Callable[[str, str], b
 
     A registered object with no arrays in it is a single slot where `as_saved(path, registered name)`.
     """
-    shared: dict[int, Mould] = {}
-
-    def mould(x: Any, texts: tuple[str, ...], depth: int) -> Mould | Slot:
-        if id(x) in shared:
-            return shared[id(x)]
-        try:
-            if (container := split(x)) is None:
-                return Slot(x)
-            keys, key_texts = stored_keys((process,) if container.kind == "per_process" else container.keys)
-        except Refused as refusal:
-            raise unsupported(texts, str(refusal), name) from None
-        if depth > limits.NESTING:
-            raise unsupported(texts[:5], f"nests more than {limits.NESTING} deep, or holds itself.", name)
-        made = Mould(container, [], keys, key_texts, x)
-        if container.shared:
-            shared[id(x)] = made
-        paths = [(*texts, text) for text in key_texts] or [texts]
-        made.children += [mould(child, path, depth + 1) for child, path in zip(container.children, paths)]
-        if container.kind == "registered" and as_saved is not None and container.info:
-            arrays = any(is_array(place.slot.value) for place in _places(made, []))
-            if not arrays and as_saved("/".join(texts), container.info["name"]):
-                return Slot(x, subtree=made)
-        return made
-
-    root = mould(tree, (), 0)
-    per_process: list[str] = []
-    return Form(root, _places(root, per_process), per_process)
-
-
-def _places(root: Mould | Slot, per_process: list[str]) -> list[Place]:
-    places: list[Place] = []
-    on_the_way: set[Mould] = set()
-
-    def visit(node: Mould | Slot, prefix: str, exact: tuple[Any, ...], axes: Any, box: str | None) -> None:
-        if isinstance(node, Slot):
-            if node.value is not None:
-                places.append(Place(prefix[:-1], exact, node, axes, box))
-        elif node not in on_the_way:
-            on_the_way.add(node)
-            kind, info = node.container.kind, node.container.info
-            if kind == "per_process":
-                per_process.append(prefix[:-1])
-            if kind in ("box", "variable") and info:
-                visit(node.children[0], prefix, exact, info.get("axes"), prefix[:-1])
-            elif kind in ("registered", ""):
-                visit(node.children[0], prefix, exact, None if kind else axes, box)
-            for key, text, child in zip(node.keys, node.texts, node.children):
-                visit(child, f"{prefix}{text}/", (*exact, key), None, box)
-            on_the_way.remove(node)
-
-    visit(root, "", (), None, None)
-    return places
+    return _listed(_Moulding(name, process, as_saved, {}).mould(tree, (), 0))
 
 
 def filled(root: Mould | Slot, arrays: Sequence[Any]) -> Any:
     """The result, given the arrays that were read."""
-    built: dict[Mould, Any] = {}
+    return _build(root, arrays, {})
 
-    def build(node: Mould | Slot) -> Any:
-        if isinstance(node, Slot):
-            if node.subtree is not None:
-                return build(node.subtree)
-            value = node.value if node.wanted is None else arrays[node.wanted]
-            return value if node.finish is None else node.finish(value)
-        if node not in built:
-            container = node.container
-            empty = () if container.empty is None else (built.setdefault(node, container.empty()),)
-            built[node] = container.rebuild([build(child) for child in node.children], *empty)
-        return built[node]
 
-    return build(root)
+# No walk here is a recursive closure: that is a reference cycle, which would keep arrays in device memory
+# until the next garbage collection.
+class _Moulding(NamedTuple):
+    name: str
+    process: int
+    as_saved: Callable[[str, str], bool] | None
+    shared: dict[int, Mould]
+
+    def mould(self, x: Any, texts: tuple[str, ...], depth: int) -> Mould | Slot:
+        if id(x) in self.shared:
+            return self.shared[id(x)]
+        try:
+            if (container := split(x)) is None:
+                return Slot(x)
+            kind = container.kind
+            keys, key_texts = stored_keys((self.process,) if kind == "per_process" else container.keys)
+        except Refused as refusal:
+            raise unsupported(texts, str(refusal), self.name) from None
+        if depth > limits.NESTING:
+            fault = f"nests more than {limits.NESTING} deep, or holds itself."
+            raise unsupported(texts[:5], fault, self.name)
+        made = Mould(container, [], keys, key_texts, x)
+        if container.shared:
+            self.shared[id(x)] = made
+        paths = [(*texts, text) for text in key_texts] or [texts]
+        made.children += [self.mould(c, path, depth + 1) for c, path in zip(container.children, paths)]
+        if kind == "registered" and self.as_saved is not None and container.info:
+            arrays = any(is_array(place.slot.value) for place in _listed(made).places)
+            if not arrays and self.as_saved("/".join(texts), container.info["name"]):
+                return Slot(x, subtree=made)
+        return made
+
+
+def _listed(root: Mould | Slot) -> Form:
+    form = Form(root, [], [])
+    _list(root, "", (), None, None, form, set())
+    return form
+
+
+def _list(
+    node: Mould | Slot,
+    prefix: str,
+    exact: tuple[Any, ...],
+    axes: tuple[Any, ...] | None,
+    box: str | None,
+    form: Form,
+    on_the_way: set[Mould],
+) -> None:
+    if isinstance(node, Slot):
+        if node.value is not None:
+            form.places.append(Place(prefix[:-1], exact, node, axes, box))
+    elif node not in on_the_way:
+        on_the_way.add(node)
+        kind, info = node.container.kind, node.container.info
+        if kind == "per_process":
+            form.per_process.append(prefix[:-1])
+        if kind in ("box", "variable") and info:
+            _list(node.children[0], prefix, exact, info.get("axes"), prefix[:-1], form, on_the_way)
+        elif kind in ("registered", ""):
+            _list(node.children[0], prefix, exact, None if kind else axes, box, form, on_the_way)
+        for key, text, child in zip(node.keys, node.texts, node.children):
+            _list(child, f"{prefix}{text}/", (*exact, key), None, box, form, on_the_way)
+        on_the_way.remove(node)
+
+
+def _build(node: Mould | Slot, arrays: Sequence[Any], built: dict[Mould, Any]) -> Any:
+    if isinstance(node, Slot):
+        if node.subtree is not None:
+            return _build(node.subtree, arrays, built)
+        value = node.value if node.wanted is None else arrays[node.wanted]
+        return value if node.finish is None else node.finish(value)
+    if node not in built:
+        container = node.container
+        empty = () if container.empty is None else (built.setdefault(node, container.empty()),)
+        built[node] = container.rebuild([_build(child, arrays, built) for child in node.children], *empty)
+    return built[node]

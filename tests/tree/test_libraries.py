@@ -117,7 +117,7 @@ def net():
 def test_a_module_its_state_and_its_pure_dict_load_into_one_another(net):
     other = Net(2)
     before = pure(other)
-    for tree in (net, nnx.state(net), pure(net)):
+    for tree in (net, nnx.state(net), pure(net), nnx.to_flat_state(nnx.state(net))):
         saved = Saved(tree)
         module = saved.load(other)
         assert (type(module), module.name, module.raw["label"]) == (Net, "net 2", "static")

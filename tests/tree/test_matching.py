@@ -159,7 +159,7 @@ def test_a_like_that_holds_something_else_is_refused():
     with pytest.raises(UnsupportedTypeError, match="`w` in `like` is of type object"):
         Saved({"w": X}).load({"w": object()})
     with pytest.raises(UnsupportedTypeError, match="say where it goes with `to`"):
-        Saved({"w": X}).load({"w": jax.sharding.SingleDeviceSharding(jax.devices()[0])})
+        Saved({"w": X}).load({"w": jax.device_put(X).sharding})
 
 
 def test_control_characters_in_keys_are_spelled_out():

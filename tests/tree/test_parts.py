@@ -188,7 +188,7 @@ def test_an_ellipsis_takes_its_subtree_as_saved():
     assert_same(SAVED.load({"m": ...}, rename={"params": "m"}, select="m"), {"m": PARAMS})
     assert_same(Saved({"a/b": X, "a/c": 1}).load({"a": ...}), {"a": {"b": X, "c": 1}})
     assert_same(Saved({"a": X, "b": None}).load({"a": X, "b": ...}), {"a": X, "b": None})
-    with pytest.raises(MismatchError, match="absent +wanted, but not saved"):
+    with pytest.raises(MismatchError, match=r"absent +wanted, but not saved"):
         Saved({"a": X}).load({"a": X, "absent": ...})
 
 

@@ -5,9 +5,11 @@ import dataclasses
 import enum
 import fractions
 import functools
+import gc
 import pathlib
 import subprocess
 import sys
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +137,20 @@ def test_the_description_does_not_follow_later_changes():
     tree["a"].append(2)
     tree["b"].clear()
     assert repr(description.root) == before
+
+
+def test_no_array_is_kept_alive_by_a_reference_cycle():
+    gc.disable()
+    try:
+        tree = {"a": [X + 1], "b": X + 2, "c": PerProcess(X + 3)}
+        like = {"a": ..., "b": X + 4, "c": PerProcess(X + 5), "new": X + 6}
+        found = Saved(tree).load(like, partial=True)
+        arrays = [tree["b"], tree["c"].value, like["b"], like["new"], found["a"][0], found["b"]]
+        references = list(map(weakref.ref, arrays))
+        del tree, like, found, arrays
+        assert [reference() is None for reference in references] == [True] * 6
+    finally:
+        gc.enable()
 
 
 class Model:
