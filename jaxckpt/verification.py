@@ -29,7 +29,7 @@ def _verify(source: Source, options: Options) -> None:
         raise CorruptCheckpointError(
             f"{printable(source.url)} is damaged ({len(faults)} fault{'s' if faults[1:] else ''}):\n"
             + "".join(f"  {fault}\n" for fault in faults)
-            + "Copy it again from its origin, or use an earlier checkpoint. select= loads the undamaged leaves."
+            + "Copy it again from its origin, or use an earlier checkpoint. select= loads the other leaves."
         )
     if not source.checksummed:
         _log.warning(

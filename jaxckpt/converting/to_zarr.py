@@ -50,9 +50,8 @@ def write_zarr(taken: Taken, store: Store, options: Options) -> None:
             key = f"{path}/{layout.chunk_name(cell)}"
             files.append(_File(key, len(pieces), chunk, math.prod(chunk) * info.dtype.itemsize))
             pieces.append(Piece(array, intersect(cell_box(cell, chunk), whole(info.shape)) or ()))
-    noted = notes(taken.leaves, [array.info for array in taken.arrays], taken.source.metadata)
-    if renamed := {leaf.path: path for (leaf, _), path in zip(found, paths) if path != leaf.path}:
-        noted["paths"] = renamed
+    names = [(leaf.path, path) for (leaf, _), path in zip(found, paths)]
+    noted = notes(taken.leaves, [array.info for array in taken.arrays], taken.source.metadata, names)
     documents = [Write(key, [content]) for key, content in zarr_metadata.documents(arrays)]
     total = sum(volume(box) * taken.arrays[array].info.dtype.itemsize for array, box in pieces)
 

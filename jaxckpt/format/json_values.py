@@ -43,13 +43,19 @@ def json_value(x: Any) -> Any:
     return {"path": str(x)} if isinstance(x, pathlib.PurePath) else x
 
 
-def notes(leaves: Iterable[Leaf], arrays: Sequence[ArrayInfo], metadata: Any) -> dict[str, Any]:
-    """What named arrays alone do not say: the other leaves, which arrays are PRNG keys, and the metadata."""
+def notes(
+    leaves: Iterable[Leaf], arrays: Sequence[ArrayInfo], metadata: Any, names: Iterable[tuple[str, str]] = ()
+) -> dict[str, Any]:
+    """What named arrays alone do not say: the other leaves, which arrays are PRNG keys, and the metadata.
+
+    `names` pairs leaves' paths with their arrays' names, and those that differ are noted too.
+    """
     values, keys = {}, {}
     for leaf in leaves:
         if isinstance(leaf.node, Value):
             values[leaf.path] = json_value(leaf.node.value)
         elif implementation := arrays[leaf.node.array].key_impl:
             keys[leaf.path] = implementation
-    found = {"values": values or None, "prng_keys": keys or None, "metadata": json_value(metadata)}
-    return {name: note for name, note in found.items() if note is not None}
+    paths = {path: name for path, name in names if path != name}
+    found = {name: note for name, note in (("values", values), ("prng_keys", keys), ("paths", paths)) if note}
+    return found if metadata is None else {**found, "metadata": json_value(metadata)}

@@ -31,12 +31,15 @@ _UNSAFE = re.compile(
     r"[^A-Za-z0-9_.-]|^\.|\.\Z|^_(?=_)|\.(?=__lock\Z)|^(?=zarr\.json\Z|(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|\Z)).",
     re.IGNORECASE | re.ASCII,
 )
+# What Zarr itself objects to, for names that never reach a filesystem.
+_NOT_IN_ZARR = re.compile(r"[\\~]|^\.(?=\.*\Z)|^_(?=_)|^z(?=arr\.json\Z)")
 
 
 @functools.lru_cache(maxsize=4096)
-def escape(key: str) -> str:
-    """A key as a file name. Each unsafe character becomes `~XX` for each of its UTF-8 bytes."""
-    name = _UNSAFE.sub(lambda m: "".join(f"~{b:02X}" for b in m[0].encode("utf-8", "surrogatepass")), key)
+def escape(key: str, on_disk: bool = True) -> str:
+    """A key as a node's name. Each unsafe character becomes `~XX` for each of its UTF-8 bytes."""
+    unsafe = _UNSAFE if on_disk else _NOT_IN_ZARR
+    name = unsafe.sub(lambda m: "".join(f"~{b:02X}" for b in m[0].encode("utf-8", "surrogatepass")), key)
     return name or "~"
 
 
@@ -45,20 +48,21 @@ def process_group(process: int) -> str:
     return f"~process{process}"
 
 
-def node_paths(leaves: Iterable[Sequence[str]]) -> list[str]:
+def node_paths(leaves: Iterable[Sequence[str]], on_disk: bool = True) -> list[str]:
     """A Zarr path for each leaf, given its keys. It reads like the leaf's path wherever that is safe.
 
-    A name that is too long, or that is taken when case is ignored, gets `~~` and a number.
+    A name that is taken gets `~~` and a number. On disk, so does one that is too long, and case is ignored.
     """
     groups: dict[tuple[str, str], str] = {}
     taken: set[str] = set()
+    fold = str.lower if on_disk else str
 
     def claim(parent: str, key: str) -> str:
-        name = escape(key)
+        name = escape(key, on_disk)
         path = parent + name
-        if len(name) > _NAME_LENGTH or path.lower() in taken:
+        if (on_disk and len(name) > _NAME_LENGTH) or fold(path) in taken:
             path = f"{parent}{name[:_NAME_LENGTH]}~~{len(taken)}"
-        taken.add(path.lower())
+        taken.add(fold(path))
         return path
 
     paths = []
@@ -66,7 +70,7 @@ def node_paths(leaves: Iterable[Sequence[str]]) -> list[str]:
         *folders, last = "/".join(keys).split("/")
         parent = ""
         for key in folders:
-            if len(parent) > _PATH_LENGTH:
+            if on_disk and len(parent) > _PATH_LENGTH:
                 break
             if (parent, key) not in groups:
                 groups[parent, key] = claim(parent, key) + "/"

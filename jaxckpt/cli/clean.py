@@ -1,0 +1,116 @@
+"""`jaxckpt clean`: the attempts that no manifest names, in a checkpoint's folder or those just below."""
+
+from __future__ import annotations
+
+import argparse
+import errno
+import os
+import time
+from typing import NamedTuple
+
+from jaxckpt.cli.report import Exit, Report, age_text
+from jaxckpt.errors import CheckpointNotFoundError, StorageError
+from jaxckpt.format import layout
+from jaxckpt.manager.run import UNFINISHED, metrics_file
+from jaxckpt.options import Options
+from jaxckpt.sources.parallel import concurrently
+from jaxckpt.storage import commit
+from jaxckpt.storage.base import Store
+from jaxckpt.storage.locate import open_store
+from jaxckpt.tables import Table, counted
+from jaxckpt.text import printable, size_text
+
+_STATES = {
+    "dead": "dead",
+    "recent": "kept: may be a running save",
+    "lost": "kept: its manifest may be lost",
+    "removed": "removed",
+    "committed": "kept: it has just committed",
+    "failed": "could not be removed whole",
+}
+
+
+class _Attempt(NamedTuple):
+    folder: str  # "" or a name that ends with "/"
+    id: str
+    age: float
+    nbytes: int
+    state: str
+
+    @property
+    def key(self) -> str:
+        return self.folder + layout.data_folder(self.id)
+
+
+def run(arguments: argparse.Namespace, options: Options) -> Report:
+    store = open_store(arguments.path, options)
+    names = store.list(depth=1)
+    if names is None:
+        raise StorageError(
+            f"{printable(store.url)} cannot be listed or changed. Clean it where it is stored."
+        )
+    if not names and not os.path.isdir(store.url):
+        raise CheckpointNotFoundError(f"There is no folder at {printable(store.url)}. Check the path.")
+    folders = [name for name in names if name.endswith("/") and not layout.attempt_of_folder(name)]
+    folders = ["", *(name for name in folders if not os.path.islink(store.where(name)))]
+    found = concurrently(lambda folder: _dead(store, folder, arguments.older_than, options), folders, options)
+    attempts = sorted((attempt for some in found for attempt in some), key=lambda attempt: attempt.id)
+    if arguments.delete:
+        attempts = [a._replace(state=_remove(store, a)) if a.state == "dead" else a for a in attempts]
+
+    entries = [
+        {"path": store.where(a.key), "age": a.age, "nbytes": a.nbytes, "state": a.state} for a in attempts
+    ]
+    rows = [[a.key, age_text(a.age), size_text(a.nbytes), _STATES[a.state]] for a in attempts]
+    table = Table(["attempt", "age", "size", "state"], rows, ["age", "size"])
+    return Report(
+        {"path": store.url, "attempts": entries},
+        [table, *_advice(attempts)] if attempts else [f"Nothing to clean in {store.url}."],
+        Exit.STORAGE if any(attempt.state == "failed" for attempt in attempts) else Exit.OK,
+    )
+
+
+def _dead(store: Store, name: str, older_than: float, options: Options) -> list[_Attempt]:
+    folder = store.child(name)
+    try:
+        ids = commit.dead_attempts(folder)
+    except StorageError as error:
+        if name and error.errno == errno.EACCES:  # someone else's, such as lost+found
+            return []
+        raise
+    # Data with no manifest, and no manager's mark, may be a checkpoint that lost one file in a copy.
+    lost = bool(ids and name) and not folder.exists(layout.MANIFEST) and not folder.exists(UNFINISHED)
+    attempts = []
+    for id in ids:
+        data = folder.child(layout.data_folder(id))
+        sizes = concurrently(data.size, [key for key in data.list() or () if layout.is_ours(key)], options)
+        age = max(time.time() - layout.attempt_started(id), 0)
+        state = "recent" if age < older_than else "lost" if lost else "dead"
+        attempts.append(_Attempt(name, id, age, sum(filter(None, sizes)), state))
+    return attempts
+
+
+def _remove(store: Store, attempt: _Attempt) -> str:
+    folder = store.child(attempt.folder)
+    if attempt.id not in commit.dead_attempts(folder):  # asked again, since the survey may have taken long
+        return "committed" if folder.list(layout.data_folder(attempt.id), 1) else "removed"
+    folder.sync([layout.MANIFEST])  # or a loss of power could bring back a manifest with no data
+    commit.discard(folder, attempt.id)
+    left = commit.dead_attempts(folder)
+    if attempt.id in left:
+        return "failed"
+    folder.delete([metrics_file(attempt.id), *([] if left else [UNFINISHED]), "/"])
+    return "removed"
+
+
+def _advice(attempts: list[_Attempt]) -> list[str]:
+    lines = []
+    for state, line in (
+        ("removed", "Removed {}."),
+        ("dead", "--delete would remove {}."),
+        ("recent", "Too recent: {}. If no save is running, pass --older-than 0."),
+        ("lost", "In a folder with no manifest: {}. If that is no checkpoint, pass the folder's own path."),
+    ):
+        if sizes := [attempt.nbytes for attempt in attempts if attempt.state == state]:
+            lines.append(line.format(f"{counted(len(sizes), 'attempt')}, {size_text(sum(sizes))}"))
+    return lines

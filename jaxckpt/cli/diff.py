@@ -1,0 +1,160 @@
+"""`jaxckpt diff`: the leaves that only one checkpoint has, and how far apart the others are."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from jaxckpt import listing, memory
+from jaxckpt.cli.report import Exit, Report
+from jaxckpt.converting.feed import Piece, Values, batch_bytes, feeding
+from jaxckpt.converting.taken import Taken, take_from
+from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.json_values import json_value
+from jaxckpt.format.node_codec import encode_node
+from jaxckpt.format.nodes import ArrayRef, Value
+from jaxckpt.inspection import summarize
+from jaxckpt.options import Options
+from jaxckpt.plan.boxes import slabs, volume, whole
+from jaxckpt.progress import progress_bar
+from jaxckpt.sources.base import Source
+from jaxckpt.sources.latest import read_latest
+from jaxckpt.tables import Table, counted
+
+_AT_ONCE = 2**15  # elements; their widened copies stay in the CPU's cache
+
+
+@dataclass
+class _Gap:
+    """How two arrays of one shape differ."""
+
+    size: int
+    changed: int = 0
+    largest: float | None = None  # None for text and times
+
+
+def run(arguments: argparse.Namespace, options: Options) -> Report:
+    each = dataclasses.replace(options, memory_limit=max(memory.memory_limit(options) // 2, 1))
+
+    def against(first: Source) -> Report:
+        return read_latest(arguments.second, each, lambda second: _diff(first, second, each))
+
+    return read_latest(arguments.first, each, against)
+
+
+def _diff(first: Source, second: Source, options: Options) -> Report:
+    sides = take_from(first), take_from(second)
+    ours, theirs = ({leaf.path: leaf.node for leaf in side.leaves} for side in sides)
+    pairs = {
+        path: (a.array, b.array)
+        for path, a in ours.items()
+        if isinstance(a, ArrayRef)
+        and isinstance(b := theirs.get(path), ArrayRef)
+        and _comparable(sides[0].arrays[a.array].info, sides[1].arrays[b.array].info)
+    }
+    gaps = dict(zip(pairs, _measure(*sides, list(pairs.values()), options)))
+    infos = summarize(first).leaves, summarize(second).leaves
+    paths = list({**infos[0], **infos[1]})
+    differences, rows = {}, []
+    for path in paths:
+        texts = [listing.type_text(side[path]) if path in side else None for side in infos]
+        gap, a, b = gaps.get(path), ours.get(path), theirs.get(path)
+        if isinstance(a, Value) and isinstance(b, Value):
+            same = msgpack.packb(encode_node(a)) == msgpack.packb(encode_node(b))
+        else:
+            same = gap is not None and not gap.changed and texts[0] == texts[1]
+        if same:
+            continue
+        differences[path] = {
+            "first": texts[0],
+            "second": texts[1],
+            "changed": gap and gap.changed,
+            "size": gap and gap.size,
+            "largest": gap and json_value(gap.largest),
+        }
+        largest = f"{gap.largest:.3g}" if gap and gap.largest is not None else ""
+        rows.append([path or listing.ROOT, _change(*texts), _share(gap) if gap else "", largest])
+    leaves = counted(len(paths), "leaf", "leaves")
+    data = {"first": first.url, "second": second.url, "leaves": len(paths), "differences": differences}
+    if not rows:
+        return Report(data, [f"No difference in {leaves}."])
+    table = Table(["leaf", "type", "changed", "largest"], rows, ["changed", "largest"])
+    return Report(data, [table, f"{len(rows):,} of {leaves} differ{'s' * (len(rows) == 1)}."], Exit.FOUND)
+
+
+def _change(first: str | None, second: str | None) -> str:
+    if first is None or second is None:
+        return f"only in {'first' if first else 'second'}: {first or second}"
+    if first == second:
+        return first
+    (dtype, _, shape), (other, _, other_shape) = first.partition("["), second.partition("[")
+    return f"{dtype} -> {other}" if first.endswith("]") and shape == other_shape else f"{first} -> {second}"
+
+
+def _share(gap: _Gap) -> str:
+    """The elements that changed, never rounded to none or all."""
+    if gap.changed in (0, gap.size):
+        return "all" if gap.changed else "none"
+    return f"{gap.changed:,}" if gap.changed < 1000 else f"{min(100 * gap.changed / gap.size, 99.9):.3g}%"
+
+
+def _comparable(a: ArrayInfo, b: ArrayInfo) -> bool:
+    return a.shape == b.shape and (a.dtype == b.dtype or (_is_number(a.dtype) and _is_number(b.dtype)))
+
+
+def _is_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind not in "USmM"
+
+
+def _measure(first: Taken, second: Taken, pairs: Sequence[tuple[int, int]], options: Options) -> list[_Gap]:
+    """Stream both sides, a few slabs at a time."""
+    gaps, boxes, total = [], [], 0
+    for a, b in pairs:
+        info, other = first.arrays[a].info, second.arrays[b].info
+        gaps.append(_Gap(math.prod(info.shape), largest=0.0 if _is_number(info.dtype) else None))
+        most = max(batch_bytes(options) // max(info.dtype.itemsize, other.dtype.itemsize), 1)
+        boxes += [(gaps[-1], a, b, box) for box in slabs(whole(info.shape), most)]
+        total += info.nbytes
+    with (
+        feeding(first, [Piece(a, box) for _, a, _, box in boxes], options) as ours,
+        feeding(second, [Piece(b, box) for _, _, b, box in boxes], options) as theirs,
+        progress_bar("Comparing", total, lambda: ours.done, options),
+        np.errstate(all="ignore"),
+    ):
+        for (gap, _, _, box), x, y in zip(boxes, ours, theirs):
+            for at in range(0, volume(box), _AT_ONCE):
+                _add(gap, x.reshape(-1)[at : at + _AT_ONCE], y.reshape(-1)[at : at + _AT_ONCE])
+    return gaps
+
+
+def _add(gap: _Gap, x: Values, y: Values) -> None:
+    """Elements of one dtype differ if their bits do, and others if their values do."""
+    if x.dtype == y.dtype:
+        size = x.dtype.itemsize
+        bits = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+        changed = x.view(bits) != y.view(bits)
+        if not changed.any():
+            return
+    if gap.largest is not None:
+        a, b = _widened(x), _widened(y)
+        equal = (a == b) | ((a != a) & (b != b))
+        changed = changed if x.dtype == y.dtype else ~equal
+        if (
+            x.dtype == y.dtype and x.dtype.kind in "iu"
+        ):  # float64 would round away a small gap between large ones
+            apart = np.maximum(x, y).astype(np.uint64) - np.minimum(x, y).astype(np.uint64)
+        else:
+            apart = np.where(equal, 0, np.abs(a - b))
+        gap.largest = float(np.maximum(gap.largest, apart.max()))  # NaN against a number stays NaN
+    gap.changed += int(np.count_nonzero(changed))
+
+
+def _widened(x: Values) -> Values:
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)

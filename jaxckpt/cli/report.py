@@ -1,0 +1,79 @@
+"""What a subcommand has to say, and saying it to a script, a pipe or a terminal."""
+
+from __future__ import annotations
+
+import enum
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxckpt.tables import Table, as_lines
+from jaxckpt.text import printable
+
+_MOST_DRAWN = 1000  # rows; rich takes about a millisecond for each
+_WORDY = {"type": "cyan", "spec": "green", "axes": "magenta", "problem": "red", "state": ""}
+_NARROWEST = 16
+
+
+class Exit(enum.IntEnum):
+    OK = 0
+    FOUND = 1  # damage by `verify`, or a difference by `diff`
+    USAGE = 2
+    NOT_FOUND = 3
+    UNREADABLE = 4
+    REFUSED = 5
+    STORAGE = 6
+    INTERRUPTED = 130  # these two are what a shell reports for SIGINT and SIGPIPE
+    CLOSED_PIPE = 141
+
+
+class Report(NamedTuple):
+    data: dict[str, Any]  # for --json
+    parts: Sequence[str | Table]  # for people
+    code: Exit = Exit.OK
+
+
+def show(report: Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report.data, indent=2 if sys.stdout.isatty() else None, allow_nan=False))
+        return
+    for part in report.parts:
+        if isinstance(part, str):
+            print(printable(part))
+        elif not (sys.stdout.isatty() and 0 < len(part.rows) <= _MOST_DRAWN and _drew(part.tidied())):
+            for line in as_lines(part):  # one whole line for each row, as grep wants
+                print(line)
+
+
+def _drew(table: Table) -> bool:
+    """Fit the table to the terminal by wrapping the wordy columns. False if it would have to be cut."""
+    import rich.console
+    import rich.table
+    from rich.text import Text
+
+    console = rich.console.Console()
+    # Cells are `Text`, in which rich sees no markup.
+    cells = [[Text(cell) for cell in row] for row in (table.headings, *table.rows)]
+    needed = -2
+    drawn = rich.table.Table(box=None, pad_edge=False, header_style="bold")
+    for heading, column in zip(table.headings, zip(*cells)):
+        width, style = max(cell.cell_len for cell in column), _WORDY.get(heading)
+        numeric = heading in table.numeric
+        rigid = numeric or style is None
+        needed += 2 + (width if rigid else min(width, _NARROWEST))
+        justify: Any = "right" if numeric else "left"
+        drawn.add_column(column[0], justify=justify, no_wrap=rigid, overflow="fold", style=style or "")
+    if needed > console.width:
+        return False
+    for row in cells[1:]:
+        drawn.add_row(*row)
+    console.print(drawn)
+    return True
+
+
+def age_text(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"

@@ -1,0 +1,1 @@
+"""`open_zarr`: a checkpoint seen as a Zarr group."""
