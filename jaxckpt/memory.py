@@ -9,6 +9,7 @@ from pathlib import Path
 from jaxckpt.options import Options
 
 _WINDOW = 512 * 2**20
+_SMALLEST_WINDOW = 2**16  # with less, a leaf would move a few elements at a time
 _WHEN_UNKNOWN = 8 * 2**30
 
 
@@ -22,7 +23,7 @@ def window(options: Options) -> int:
 
     There are two stages, the pipeline's buffers and the engine's, so streaming takes at most half of the limit.
     """
-    return max(min(memory_limit(options) // 4, _WINDOW), 1)
+    return max(min(memory_limit(options) // 4, _WINDOW), _SMALLEST_WINDOW)
 
 
 def free_memory(root: Path = Path("/")) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import threading
@@ -21,21 +22,26 @@ class Workers:
     """Runs functions in the order given, on threads that all start now.
 
     `ThreadPoolExecutor` will not do: once the main thread has ended it refuses work, and Python 3.12 refuses
-    new threads, just when a pending save still has to finish.
+    new threads, just when a pending save still has to finish. Where none starts, as in an `atexit` hook, the
+    caller does the work.
     """
 
     def __init__(self, count: int) -> None:
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._closed = False
-        self._threads = [
-            threading.Thread(target=self._work, name="jaxckpt", daemon=True) for _ in range(count)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        with contextlib.suppress(RuntimeError):  # no more threads are to be had
+            for _ in range(count):
+                thread = threading.Thread(target=self._work, name="jaxckpt", daemon=True)
+                thread.start()
+                self._threads.append(thread)
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         future: Future[T] = Future()
-        self._tasks.put((future, function, args))
+        if self._threads:
+            self._tasks.put((future, function, args))
+        else:
+            self._run(future, function, args)
         return future
 
     def close(self) -> None:

@@ -11,6 +11,7 @@ from jaxckpt.format.arrays import MeshSpec, Partition
 
 Shape = tuple[int, ...]
 Loads = Counter[tuple[Shape, Partition]]  # the bytes on a mesh, by shape and partition
+_CARRIED = 8
 
 
 class Seats(NamedTuple):
@@ -92,15 +93,15 @@ def resize(mesh: MeshSpec, count: int, loads: Loads) -> Shape:
             for (shape, partition), nbytes in loads.items()
         )
 
-    sizes = [1] * len(mesh.sizes)
-    for factor in sorted(_prime_factors(count), reverse=True):
-        choices = [
-            [n * factor if a == axis else n for a, n in enumerate(sizes)] for axis in range(len(sizes))
-        ]
-        sizes = min(
-            choices, key=lambda c: (bytes_on_each(c), sum(n / saved for n, saved in zip(c, mesh.sizes)))
-        )
-    return tuple(sizes)
+    def rank(sizes: Shape) -> tuple[float, float, Shape]:
+        return bytes_on_each(sizes), sum(n / saved for n, saved in zip(sizes, mesh.sizes)), sizes[::-1]
+
+    # The best axis for one factor can spoil the next, so a few of the best are carried along.
+    best = [(1,) * len(mesh.sizes)]
+    for factor in _prime_factors(count):
+        grown = {(*s[:axis], s[axis] * factor, *s[axis + 1 :]) for s in best for axis in range(len(s))}
+        best = sorted(grown, key=rank)[:_CARRIED]
+    return best[0]
 
 
 def _prime_factors(n: int) -> Iterator[int]:

@@ -59,12 +59,13 @@ def assemble(
             shape, sharding, jax.device_put(list(values), places)
         )
     else:
-        with jax.default_device(devices[0]):
+        with jax.set_mesh(None), jax.default_device(devices[0]):
             array = jax.device_put(np.asarray(values[0]))
     if weak:
         from jax.extend.core.primitives import convert_element_type_p
 
-        array = convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+        with jax.set_mesh(None), jax.default_device(None if committed else devices[0]):
+            array = convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
     return array
 
 

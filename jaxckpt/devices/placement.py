@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -72,11 +72,14 @@ class Placement:
         try:
             return self._known[key]
         except KeyError:
-            target = self._known[key] = self._choose(leaf)
+            remember = True
         except TypeError:  # something unhashable, which `_choose` may have more to say about
-            target = self._choose(leaf)
+            remember = False
+        target = self._choose(leaf)
         if target is not None:
             _check(leaf, target.sharding)
+        if remember:
+            self._known[key] = target
         return target
 
     def _choose(self, leaf: Leaf) -> Target | None:
@@ -253,9 +256,14 @@ def _check(leaf: Leaf, sharding: Sharding) -> None:
 def _checked_rules(rules: Any) -> list[tuple[str, Any]] | None:
     if rules is None:
         return None
-    pairs = list(rules.items() if isinstance(rules, Mapping) else rules)
+    pairs = list(
+        rules.items() if isinstance(rules, Mapping) else rules if isinstance(rules, Iterable) else [rules]
+    )
     if not all(
-        isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs
+        isinstance(pair, tuple | list)
+        and len(pair) == 2
+        and all(isinstance(name, str) for name in (pair[0], *fitting.names_in(pair[1])))
+        for pair in pairs
     ):
         raise TypeError(f"rules= must be pairs such as [('embed', None), ('mlp', 'model')], not {rules!r}.")
     return [(name, axes) for name, axes in pairs]

@@ -5,35 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy.typing as npt
 
-from jaxckpt.devices import hardware
-from jaxckpt.devices.hardware import Device
 from jaxckpt.devices.jax_internals import assemble
 from jaxckpt.devices.placement import Target
 from jaxckpt.devices.shardings import shards_of
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.text import printable
-
-_update = jax.jit(
-    lambda shard, part, start: jax.lax.dynamic_update_slice(shard, part, start), donate_argnums=0
-)
-
-
-def put_part(
-    shard: jax.Array | None,
-    shape: tuple[int, ...],
-    part: npt.NDArray[Any],
-    start: tuple[int, ...],
-    device: Device,
-) -> jax.Array:
-    """Write `part` into a shard on its device, for shards too large to pass through the host at once."""
-    with hardware.on_one_device():
-        if shard is None:
-            shard = jnp.empty(shape, part.dtype, device=device)
-        return _update(shard, jax.device_put(part, device), start)  # type: ignore[no-any-return]
 
 
 def to_array(values: list[Any], info: ArrayInfo, target: Target) -> jax.Array:

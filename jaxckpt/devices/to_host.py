@@ -12,6 +12,7 @@ from jax.sharding import make_single_device_sharding
 
 from jaxckpt.devices import hardware
 from jaxckpt.devices.jax_internals import host_values, shard_arrays
+from jaxckpt.devices.parts import take_part
 
 Slices = tuple[slice, ...] | None  # a part of a shard, or None for all of it
 Arrival = Callable[[], npt.NDArray[Any]]  # waits for a copy, and returns it
@@ -54,6 +55,10 @@ class OffloadedShards(HostShards):
         super().detach(shards, pieces)
         self._held = {shard: view.copy() for shard, view in self._held.items()}
 
+    def _views(self, shards: Sequence[int]) -> list[npt.NDArray[Any]]:
+        with jax.transfer_guard("allow"):
+            return super()._views(shards)
+
 
 class DeviceShards:
     """Shards that must be copied out. Copies go to pinned memory, and run while the caller does other things.
@@ -87,17 +92,20 @@ class DeviceShards:
             copy = self._held[shard]
         else:
             copy, slices = self._held[_key(shard, slices)], None
-        return lambda: host_values([copy])[0][... if slices is None else slices]
+
+        def arrival() -> npt.NDArray[Any]:
+            with jax.transfer_guard("allow"):
+                return host_values([copy])[0][... if slices is None else slices]
+
+        return arrival
 
     def _start(self, shard: int, slices: Slices) -> jax.Array:
         part = shard_arrays(self._array)[self._positions[shard]]
         [device] = part.devices()
         pinned = any(memory.kind == "pinned_host" for memory in device.addressable_memories())
+        if slices is not None:
+            part = take_part(part, slices)
         with hardware.on_one_device():
-            if slices is not None:  # a dynamic slice compiles once for all the chunks of a shape
-                part = jax.lax.dynamic_slice(
-                    part, [s.start for s in slices], [s.stop - s.start for s in slices]
-                )
             place = make_single_device_sharding(device, memory_kind="pinned_host" if pinned else None)
             copy: jax.Array = jax.device_put(part, place, may_alias=False)
             if not pinned:

@@ -9,9 +9,10 @@ import jax
 import numpy.typing as npt
 
 from jaxckpt.devices import hardware
+from jaxckpt.devices.parts import finished, put_part
 from jaxckpt.devices.placement import Target
 from jaxckpt.devices.shardings import shards_of
-from jaxckpt.devices.to_device import put_part, to_array, to_key
+from jaxckpt.devices.to_device import to_array, to_key
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.loading.buffers import allocate
 from jaxckpt.plan.boxes import Box, box_shape, volume, whole, within
@@ -80,7 +81,10 @@ class Landing:
             if info.big_endian:
                 value = value.byteswap(inplace=True).view(info.dtype.newbyteorder(">"))
             return value[()] if info.kind == "scalar" else value
-        values = [self._on_device[device] if self.in_parts else buffers[box] for device, box in self._devices]
+        values = [
+            finished(self._on_device.pop(device), info.dtype) if self.in_parts else buffers[box]
+            for device, box in self._devices
+        ]
         array = to_array(values, info, self._target)
         if self.staged:
             self.copying.append(array)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -50,9 +51,9 @@ class Reading:
         """One finished leaf for each that is wanted."""
 
         def read(passes: Iterator[_Pass]) -> None:
-            stream(
-                passes, lambda p: p.cost, lambda batch: self._start(reader, batch), self._window, Allowance()
-            )
+            start = functools.partial(self._start, reader)
+            with jax.transfer_guard("allow"):  # the guard is for transfers made by accident
+                stream(passes, lambda p: p.cost, start, self._window, Allowance())
 
         read(p for n, landing in self._landings.items() for p in self._passes(n, self._wanted[n], landing))
         for number, leaf in enumerate(self._wanted):
@@ -60,7 +61,9 @@ class Reading:
                 plain = leaf._replace(info=self._as_saved(leaf), resized=False)
                 read(self._passes(number, plain, Landing(leaf.path, plain.info, None, 0)))
                 value = leaf.convert(self._values[number])
-                info = leaf.info._replace(shape=value.shape, dtype=value.dtype.newbyteorder("="))
+                dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
+                weak = leaf.info.weak and dtype == plain.info.dtype
+                info = leaf.info._replace(shape=value.shape, dtype=dtype, weak=weak)
                 ready = leaf._replace(sources=(value,), stacked=False, resized=False, info=info)
                 landing = self._landing(ready)
                 self.done -= landing.nbytes
@@ -70,7 +73,10 @@ class Reading:
         return self._values
 
     def _landing(self, leaf: Wanted) -> Landing:
-        return Landing(leaf.path, leaf.info, self._placement.target(leaf), self._window // 2)
+        info = leaf.info
+        if info.weak and info.dtype != self._as_saved(leaf).dtype:  # as with `astype`, a cast is not weak
+            info = info._replace(weak=False)
+        return Landing(leaf.path, info, self._placement.target(leaf), self._window // 2)
 
     def _as_saved(self, leaf: Wanted) -> ArrayInfo:
         first = leaf.sources[0]
