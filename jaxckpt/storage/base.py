@@ -33,8 +33,8 @@ class Write(NamedTuple):
 class Copy(NamedTuple):
     """Fills `destination`, whose last axis is contiguous, from the bytes of a `Read`.
 
-    `destination[i, j, k]` is byte `offset + i * strides[0] + j * strides[1] + k` of the range. All those bytes
-    are inside the range, and they ascend in C order.
+    `destination[i, j, k]` is byte `offset + i * strides[0] + j * strides[1] + k` of the range. All those
+    bytes are inside the range, and they ascend in C order.
     """
 
     destination: Bytes
@@ -70,8 +70,8 @@ class Queue(Protocol):
     def write(self, jobs: Sequence[Write]) -> Pending[list[bytes]]:
         """Start writing and syncing files, making folders as needed.
 
-        The result has, for each job, the block CRCs of its parts one after another. By then the engine holds no
-        reference to the parts. Names are durable only after `Store.sync`.
+        The result has, for each job, the block CRCs of its parts one after another. By then the engine
+        holds no reference to the parts. Names are durable only after `Store.sync`.
         """
 
     def read(self, jobs: Sequence[Read]) -> Pending[None]:
@@ -117,10 +117,10 @@ class Store(Protocol):
         """
 
     def queue(self) -> Queue:
-        """Start the engine's threads. Its own buffers stay within `memory.window`, or one job if that is more."""
+        """Start the engine's threads. Its buffers stay within `memory.window`, or one job if larger."""
 
     def sync(self, keys: Sequence[str]) -> None:
-        """Make the names of these files durable: sync every folder on the way to them, and into its parent."""
+        """Make the names of these files durable: sync each folder on the way, and into its parent."""
 
     def publish(self, key: str, data: bytes, *, staging: str, replace: bool) -> bool:
         """Make `key` hold `data` in one atomic, durable step. False if it exists and `replace` is not set.

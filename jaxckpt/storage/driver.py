@@ -6,8 +6,11 @@ import functools
 import os
 import re
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
+
+import numpy as np
 
 from jaxckpt.errors import StorageError
 from jaxckpt.format.checksums import BLOCK
@@ -15,6 +18,10 @@ from jaxckpt.options import Options
 from jaxckpt.storage.base import Bytes, Store
 from jaxckpt.storage.failures import storage_error
 from jaxckpt.workers import usable_cores
+
+_IN_PLACE_FROM = 2 * 2**20  # below this, copying a file's bytes costs less than opening an array on them
+_PLAIN_BYTES = {"dtype": "|u1", "compressor": None, "fill_value": None, "order": "C", "filters": None}
+_copying = threading.Lock()
 
 
 class Driver(Protocol):
@@ -27,11 +34,20 @@ class Driver(Protocol):
     def get(self, key: str, start: int, stop: int) -> bytes | None:
         """A range of a file, or None if it is missing. If the file ends too soon, fewer bytes or none."""
 
+    def copies(self, parts: Sequence[Bytes | bytes]) -> bool:
+        """Whether `put` holds a copy of these parts while it works."""
+
     def put(self, key: str, parts: Sequence[Bytes | bytes]) -> None:
-        """Write a new file, durably. It may take twice its size in memory."""
+        """Write a new file, durably."""
 
     def close(self) -> None:
         """Give up on the requests that can be abandoned."""
+
+
+def write_copy(kvstore: Any, key: str | bytes, parts: Sequence[Bytes | bytes]) -> Any:
+    """Start a write. tensorstore takes only `bytes` and copies them, so for a moment there are two copies."""
+    with _copying:
+        return kvstore.write(key, b"".join(parts))  # type: ignore[arg-type]
 
 
 def complaint(error: ValueError) -> str:
@@ -70,26 +86,59 @@ class FileDriver:
         value: bytes = reply.value
         return value
 
+    def copies(self, parts: Sequence[Bytes | bytes]) -> bool:
+        # An array's spec is JSON, which cannot hold a path that is not UTF-8.
+        return len(parts) != 1 or len(parts[0]) < _IN_PLACE_FROM or not self._root.isprintable()
+
     def put(self, key: str, parts: Sequence[Bytes | bytes]) -> None:
         try:
-            self._files().write(self._path(key), b"".join(parts)).result()  # type: ignore[arg-type]
+            if self.copies(parts):
+                write_copy(self._files(), self._path(key), parts).result()
+            else:
+                self._write_in_place(key, parts[0])
         except ValueError as error:
             raise self._failure(error, key, "write") from None
 
     def close(self) -> None:
         pass
 
+    def _write_in_place(self, key: str, part: Bytes | bytes) -> None:
+        """Write from the caller's memory, which only tensorstore's array drivers can do.
+
+        The file is presented as the one chunk of a plain array of bytes, whose metadata is not stored.
+        """
+        import tensorstore as ts
+
+        data, released = np.frombuffer(part, np.uint8), threading.Event()
+        weakref.finalize(data, released.set)
+        file = {"driver": "file", "path": os.fsdecode(self._path(key))}
+        spec = {
+            "driver": "zarr",
+            "kvstore": {"driver": "kvstack", "layers": [{"base": file, "exact": "0"}]},
+            "metadata": {"shape": data.shape, "chunks": data.shape, **_PLAIN_BYTES},
+            "store_data_equal_to_fill_value": True,
+        }
+        array = ts.open(spec, context=self._open()[0], open=True, assume_metadata=True).result()
+        array.write(data, can_reference_source_data_indefinitely=True).result()
+        del array, data
+        released.wait(1)  # tensorstore lets go a moment after it answers, and the caller counts on the memory
+
     def _files(self) -> Any:
+        return self._open()[1]
+
+    def _open(self) -> tuple[Any, Any]:
         with self._opening:
             return self._opened
 
     @functools.cached_property
-    def _opened(self) -> Any:
+    def _opened(self) -> tuple[Any, Any]:
         import tensorstore as ts
 
         # No reader looks at an attempt before it commits, so its files need no locks or temporary names.
-        context = {"file_io_locking": {"mode": "non_atomic"}, "file_io_concurrency": {"limit": self.threads}}
-        return ts.KvStore.open({"driver": "file"}, context=ts.Context(context)).result()
+        context = ts.Context(
+            {"file_io_locking": {"mode": "non_atomic"}, "file_io_concurrency": {"limit": self.threads}}
+        )
+        return context, ts.KvStore.open({"driver": "file"}, context=context).result()
 
     @functools.cached_property
     def _root(self) -> str:

@@ -215,7 +215,7 @@ def _sync_folder(path: str | Path) -> None:
 def _sync_ancestors(path: str) -> None:
     """Sync the folders above `path` on its filesystem.
 
-    Any of them may be new, made by this process, another, or a save that crashed, and an unchanged one is cheap.
+    Any may be new, made by this process, another, or a save that crashed. An unchanged one is cheap.
     """
     with _failing(path, "sync"):
         device = os.stat(path).st_dev

@@ -58,9 +58,7 @@ def _text(path: str | os.PathLike[str]) -> str:
 def _path_of_file_url(rest: str) -> str:
     host, slash, path = rest.partition("/")
     if host not in ("", "localhost") or not slash:
-        raise ValueError(
-            f"file://{printable(rest)} is not a path on this host. Write file:///absolute/path, or a plain path."
-        )
+        raise ValueError(f"file://{printable(rest)} is not a path on this host. Write file:///absolute/path.")
     path = unquote(path, errors="surrogateescape")
     return path if os.path.splitdrive(path)[0] else f"/{path}"
 
@@ -74,7 +72,8 @@ def _local(path: str, options: Options) -> Store:
             engine = "native"
         elif options.engine == "native":
             raise ValueError(
-                'The native engine is not built. Install a C compiler and reinstall jaxckpt, or use engine="auto".'
+                "The native engine is not built. "
+                'Install a C compiler and reinstall jaxckpt, or use engine="auto".'
             )
     return LocalStore(_absolute(path), engine, options)
 

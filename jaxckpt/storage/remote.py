@@ -56,7 +56,7 @@ class RemoteStore:
     def list(self, key: str = "", depth: int | None = None) -> Sequence[str] | None:
         if self.connection.driver == "http":
             return None
-        names = set()
+        names: set[str] = set()
         for file in self._driver().list(key):
             parts = file.split("/")
             names.update("/".join(parts[:level]) + "/" for level in range(1, len(parts))[:depth])

@@ -15,7 +15,7 @@ from typing import Any
 from jaxckpt.errors import StorageError
 from jaxckpt.options import Options
 from jaxckpt.storage.base import Bytes, InDoubtError
-from jaxckpt.storage.driver import complaint, out_of_range
+from jaxckpt.storage.driver import complaint, out_of_range, write_copy
 from jaxckpt.storage.endpoints import THREADS, Endpoint, gcs_api
 from jaxckpt.storage.failures import failure
 
@@ -67,10 +67,13 @@ class RemoteDriver:
             reply = self._range(key, start, stop)
             return b"" if isinstance(reply, _Short) else reply
 
+    def copies(self, parts: Sequence[Bytes | bytes]) -> bool:
+        return True  # a request that was abandoned may still be sent, after the caller has changed its array
+
     def put(self, key: str, parts: Sequence[Bytes | bytes]) -> None:
         self.require_writable(key, "write")
         with self._failing(key, "write"):
-            self._ask(lambda kv: kv.write(self._path(key), b"".join(parts)))  # type: ignore[arg-type]
+            self._ask(lambda kv: write_copy(kv, self._path(key), parts))
             self._connection.exists = True
 
     def close(self) -> None:
@@ -96,7 +99,7 @@ class RemoteDriver:
         """Remove files, all at once."""
         self.require_writable(keys[0], "delete")
         with self._failing(keys[0] if len(keys) == 1 else "", "delete"):
-            self._ask_all([lambda kv, key=key: kv.write(self._path(key), None) for key in keys])  # type: ignore[misc]
+            self._ask_all([self._deleting(key) for key in keys])
 
     def list(self, key: str) -> list[str]:
         """The names of all the files below a folder, relative to it."""
@@ -116,7 +119,7 @@ class RemoteDriver:
         return [name.decode(errors="surrogateescape") for name in names]
 
     def size(self, key: str) -> int | None:
-        """Search for the end of a file. tensorstore tells a size only in its refusal of a range across the end."""
+        """Search for the end of a file. tensorstore tells a size only when a range crosses the end."""
         with self._failing(key, "read"):
             first = self._range(key, 0, _FIRST_PROBE)
             if first is None or isinstance(first, _Short):
@@ -207,6 +210,9 @@ class RemoteDriver:
     def _reading(self, key: str, start: int, stop: int | None) -> Callable[[Any], Any]:
         return lambda kv: kv.read(self._path(key), byte_range=slice(start, stop))
 
+    def _deleting(self, key: str) -> Callable[[Any], Any]:
+        return lambda kv: kv.write(self._path(key), None)
+
     def _confirm_bucket(self, key: str) -> None:
         """Raise if the bucket is missing, which a read reports just as it does a missing file."""
         connection = self._connection
@@ -253,8 +259,8 @@ class RemoteDriver:
     def _ask(self, request: Callable[[Any], Any], started: Any = None) -> Any:
         """The answer to a request, which must be safe to repeat.
 
-        tensorstore retries after an error but waits for ever on a silent connection, so halfway to the timeout
-        the request is sent once more, and the first answer counts.
+        tensorstore retries after an error but waits for ever on a silent connection, so halfway to the
+        timeout the request is sent once more, and the first answer counts.
         """
         futures = [started or request(self._kvstore)]
         began, timeout = time.monotonic(), self._connection.options.timeout

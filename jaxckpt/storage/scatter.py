@@ -31,7 +31,7 @@ class Request(NamedTuple):
 def plan_requests(jobs: Sequence[Read], size: int, gap: int) -> list[Request]:
     """Split long reads, and merge those at most `gap` bytes apart, into requests of at most `size` bytes.
 
-    Splits fall between blocks, so that each request can be checked alone. `size` is taken as one block at least.
+    Splits fall between blocks, so that each request can be checked alone. `size` is one block at least.
     """
     size = max(size // BLOCK, 1) * BLOCK
     files: dict[str, list[Piece]] = {}
@@ -53,7 +53,7 @@ def plan_requests(jobs: Sequence[Read], size: int, gap: int) -> list[Request]:
 
 
 def scatter(data: Bytes, destination: Bytes, offset: int, strides: tuple[int, ...]) -> None:
-    """Carry out as much of a `Copy` as lies within `data`. `offset` counts from there, and may be negative."""
+    """Carry out as much of a `Copy` as lies within `data`. `offset` counts from there: it may be < 0."""
     if not destination.size:
         return
     if not strides:

@@ -20,7 +20,6 @@ from jaxckpt.storage.scatter import Piece, Request, plan_requests, scatter
 from jaxckpt.workers import Workers
 
 T = TypeVar("T")
-_COPIES = 2  # of a request's bytes: one is tensorstore's and one is Python's
 
 
 class TensorstoreQueue:
@@ -37,7 +36,8 @@ class TensorstoreQueue:
 
     def write(self, jobs: Sequence[Write]) -> Pending[list[bytes]]:
         crcs = [b""] * len(jobs)
-        sizes = [sum(memoryview(part).nbytes for part in job.parts) for job in jobs]  # type: ignore[arg-type]
+        sizes = [sum(np.frombuffer(part, np.uint8).size for part in job.parts) for job in jobs]
+        held = [size if self._driver.copies(job.parts) else 0 for size, job in zip(sizes, jobs)]
 
         def write_file(task: tuple[int, Write]) -> None:
             index, job = task
@@ -45,13 +45,14 @@ class TensorstoreQueue:
             self._driver.put(job.key, job.parts)
             self._count(sizes[index])
 
-        return self._start(write_file, list(zip(sizes, enumerate(jobs))), crcs)
+        return self._start(write_file, list(zip(held, enumerate(jobs))), crcs)
 
     def read(self, jobs: Sequence[Read]) -> Pending[None]:
         # Under a tight limit, smaller requests keep several in flight.
-        size = min(self._driver.request_size, self._room.size // (4 * _COPIES))
+        size = min(self._driver.request_size, self._room.size // 8)
         requests = plan_requests(jobs, size, self._driver.gap)
-        return self._start(self._fetch, [(each.stop - each.start, each) for each in requests], None)
+        # A reply is held twice: by tensorstore, and as `bytes`.
+        return self._start(self._fetch, [(2 * (each.stop - each.start), each) for each in requests], None)
 
     def close(self) -> None:
         self._closed = True
@@ -69,7 +70,7 @@ class TensorstoreQueue:
     def _drain(self, batch: _Batch[Any], function: Callable[[Any], None]) -> None:
         while task := batch.take():
             try:
-                with self._room.holding(_COPIES * task[0]):
+                with self._room.holding(task[0]):
                     if self._closed:
                         raise CancelledError
                     if not batch.failed:
@@ -114,7 +115,7 @@ class TensorstoreQueue:
 
 
 class _Batch(Generic[T]):
-    """The tasks of one call. After a failure no more begin, and it is raised once those that had begun end."""
+    """The tasks of one call. After a failure no more begin, and it is raised when the rest have ended."""
 
     def __init__(self, tasks: list[tuple[int, Any]], value: T) -> None:
         self._waiting = collections.deque(tasks)
@@ -165,7 +166,10 @@ class _Batch(Generic[T]):
 
 
 class _Room:
-    """Admits requests in turn while their bytes fit in `size`. A larger one goes alone."""
+    """Admits requests in turn while their bytes fit in `size`, with room for the passing copy of one.
+
+    A request that cannot fit goes alone.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -176,7 +180,7 @@ class _Room:
     @contextlib.contextmanager
     def holding(self, nbytes: int) -> Iterator[None]:
         with self._turn, self._freed:
-            self._freed.wait_for(lambda: not self._used or self._used + nbytes <= self.size)
+            self._freed.wait_for(lambda: not self._used or self._used + 2 * nbytes <= self.size)
             self._used += nbytes
         try:
             yield

@@ -95,6 +95,14 @@ def test_credentials_come_from_a_profile_or_are_left_out(s3, monkeypatch, tmp_pa
     assert "Authorization" not in s3.proxy.requests[-1].headers
 
 
+def test_conditions_can_be_turned_off_for_servers_that_reject_them(s3):
+    store = at(s3.url, storage={"tensorstore": {"use_conditional_write": False}})
+    published = [store.publish("key", b"x", staging="tmp", replace=each) for each in (False, False, True)]
+    assert published == [True, False, True]
+    puts = [request.headers for request in s3.proxy.requests if request.method == "PUT"]
+    assert [("If-Match" in headers or "If-None-Match" in headers) for headers in puts] == [False, False]
+
+
 def test_a_stalled_request_is_sent_again(bucket):
     held = bucket.proxy.inject("hold", times=1)
     store = at(bucket.url, timeout=2)
@@ -158,6 +166,9 @@ class Gauge:
         self.together = threading.Barrier(expected, timeout=30)
         self.flying, self.most = set(), 0
 
+    def copies(self, parts):
+        return True
+
     def put(self, key, parts):
         self.flying.add(key)
         self.together.wait()
@@ -169,11 +180,11 @@ class Gauge:
         pass
 
 
-@pytest.mark.parametrize(("limit", "expected"), [(2**30, 8), (16_000, 2), (100, 1)])
+@pytest.mark.parametrize(("limit", "expected"), [(2**30, 8), (96 * BLOCK, 2), (16 * BLOCK, 1)])
 def test_requests_are_parallel_within_the_threads_and_the_window(tmp_path, limit, expected):
-    driver = Gauge(expected)
+    driver, data = Gauge(expected), bytes(8 * BLOCK)
     with contextlib.closing(TensorstoreQueue(at(tmp_path), driver, Options(memory_limit=limit))) as queue:
-        queue.write([Write(str(n), [bytes(1000)]) for n in range(32)]).result()
+        queue.write([Write(str(n), [data]) for n in range(32)]).result()
     assert driver.most == expected
 
 
