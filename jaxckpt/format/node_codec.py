@@ -1,61 +1,6 @@
 """Descriptions of trees, and users' metadata, to and from what msgpack holds.
 
-No msgpack extension type is used, and every map has text keys. Readers ignore map entries that they do not
-know, and refuse a `type` or `kind` that they do not know.
-
-**Values.** nil, a boolean, an integer, a 64-bit float, UTF-8 text and bytes stand for themselves, and an
-array for a list of values. Any other value is a map whose `type` is one of:
-
-| `type` | Other entries | Meaning |
-|---|---|---|
-| `int` | `bytes` | an integer outside [-2^63, 2^64): big-endian two's complement |
-| `complex` | `real`, `imag`: floats | a complex number |
-| `str` | `bytes` | text with lone surrogates, each in UTF-8's three-byte form |
-| `tuple` | `items`: values | a tuple |
-| `dict` | `keys`, `values`: as many values | a mapping, in order |
-| `path` | `text`; `form`: `native`, `posix`, `windows` | a file path: concrete, or pure of that flavour |
-| `dtype` | `name`; `form`: `little`, `big`, `numpy`, `jax` | a dtype, by byte order or as a class |
-| `enum` | `class`, `name`: text; `value` | an enum member; `value` is nil unless a number, text or bytes |
-| `named` | `name`: text | a function or marker object, recorded by name only |
-
-A *scalar* is a value other than a list, `tuple` or `dict`. A *key* is a scalar other than `named`, or a
-`tuple` of keys. The keys of one mapping are distinct. A *class* is the text `<module>:<qualified name>`; it
-is a label, which readers never import or call.
-
-**Nodes.** A node is a map of one of three forms:
-
-- `{"array": i}`: the array at position `i` of the manifest. Several nodes may name one array.
-- `{"value": scalar}`.
-- `{"kind": text, "children": [node, ...]}`, with `keys` (one for each child) if the kind is a mapping, and
-  optionally `info`, a map from text to values.
-
-| `kind` | Shape | `info` |
-|---|---|---|
-| `dict`, `ordered_dict`, `frozen_dict` | mapping | |
-| `namedtuple` | mapping, by field | `class` |
-| `object` | mapping: any other container | `class` |
-| `state` | mapping: a Flax NNX object or `State` | |
-| `list`, `tuple` | sequence | |
-| `per_process` | sequence: a child for each process, none holding a `per_process` | |
-| `box` | wrapper: a Flax Linen box | `class`; optionally `axes`, `rules` |
-| `variable` | wrapper: a Flax NNX variable | `classes`; optionally `axes`, `metadata`, `tie` |
-| `registered` | wrapper: a user's type, as its `encode` gave it | `name`: text |
-
-A wrapper has exactly one child. `axes` holds the logical axis names of that child: a `tuple` with nil, a
-name or a `tuple` of names for each dimension. `rules` is the box's own rules, a value. `classes` is a list
-of classes, the variable's own and then its bases. `metadata` is a `dict` with text keys. Variables with the
-same `tie`, an integer, are one object, and each is written out in full; a `tie` holds within one child of a
-`per_process`, or else within the rest of the tree.
-
-**Paths.** The leaves are the `array` nodes and the `value` nodes other than nil. A leaf's path is the texts
-of the keys that lead to it, joined with `/`. A sequence's keys are 0, 1, ...; a wrapper has none. The text
-of a key is: text itself; an enum member's or dtype's `name`; a path's `text`; the texts of a tuple's items,
-joined with `/`; for an integer of over 1,024 bits, Python's `hex`; otherwise Python's `repr`. Going through
-the leaves in order, one whose path an earlier leaf has is listed as `<path>#<n>`, with the least `n` from 2
-that gives neither a leaf's path nor a name already given.
-
-**Limits.** Nodes nest at most `NESTING` deep, and so does each value. A tree has at most `LEAVES` nodes
-without children, and the paths of the parents of all its nodes come to at most `MANIFEST_BYTES` characters.
+"Values", "Nodes" and "Limits" in docs/format.md define the encoding.
 """
 
 from __future__ import annotations
