@@ -1,4 +1,4 @@
-"""Train a small transformer on 8 CPU devices, saving in the background, and resume it in a new process with 2.
+"""Train a small transformer on 8 CPU devices, saving in the background, and resume it on 2.
 
 Run it with `make demo` or `python examples/demo.py`.
 """
@@ -79,7 +79,7 @@ def train(state, steps, run):
             print(f"step {step}: loss {loss:.3f}")
     for stats in [handle.wait() for handle in handles]:
         print(
-            f"saved step {Path(stats.path).name}: {stats.nbytes / 2**20:.1f} MiB on the {stats.engine} engine, "
+            f"saved step {Path(stats.path).name}: {stats.nbytes / 2**20:.1f} MiB, {stats.engine} engine, "
             f"blocked {stats.blocked_seconds * 1000:.0f} ms of {stats.total_seconds * 1000:.0f} ms"
         )
     return state

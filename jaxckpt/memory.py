@@ -21,7 +21,7 @@ def memory_limit(options: Options) -> int:
 def window(options: Options) -> int:
     """The bytes that one stage of streaming may hold.
 
-    There are two stages, the pipeline's buffers and the engine's, so streaming takes at most half of the limit.
+    There are two stages, the pipeline's buffers and the engine's, so streaming takes half of the limit.
     """
     return max(min(memory_limit(options) // 4, _WINDOW), _SMALLEST_WINDOW)
 

@@ -62,7 +62,7 @@ def apply_rules(logical_axes: Sequence[Any], rules: Sequence[tuple[str, Any]]) -
 
 
 def seat(meshes: Sequence[MeshSpec], available: int) -> dict[int, Seats]:
-    """The devices of each group of meshes. Groups that had only part of the devices stay apart where they fit."""
+    """The devices of each group of meshes. Groups that had part of the devices stay apart if they fit."""
     seats: dict[int, Seats] = {}
     free = 0
     for mesh in sorted(meshes, key=lambda mesh: (not mesh.names, mesh.group)):
@@ -79,7 +79,7 @@ def seat(meshes: Sequence[MeshSpec], available: int) -> dict[int, Seats]:
 
 
 def resize(mesh: MeshSpec, count: int, loads: Loads) -> Shape:
-    """Axis sizes for `count` devices that leave the fewest bytes on each, and then stay nearest the saved ones."""
+    """Axis sizes for `count` devices that leave the fewest bytes on each, nearest the saved ones."""
     if math.prod(mesh.sizes) == count:
         return mesh.sizes
 

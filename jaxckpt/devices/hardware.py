@@ -37,7 +37,7 @@ def own(devices: list[Device]) -> list[Device]:
 
 
 def shares_host_memory(device: Device, dtype: np.dtype[Any]) -> bool:
-    """Whether a shard and a NumPy array can be the same bytes. XLA packs sub-byte types, and NumPy does not."""
+    """Whether a shard and a NumPy array can be the same bytes. Only XLA packs sub-byte types."""
     return not is_accelerator(device) and jax.dtypes.itemsize_bits(dtype) >= 8
 
 

@@ -46,7 +46,7 @@ def assemble(
     weak: bool,
     committed: bool,
 ) -> jax.Array:
-    """An array from the value of each addressable device, with no collective. Aligned host memory is not copied."""
+    """An array from each addressable device's value, with no collective. Aligned memory is not copied."""
     if _put is not None:
         aval = _aval(shape, values[0].dtype, weak, sharding)
         put = xla_client.batched_device_put if isinstance(values[0], np.ndarray) else _put

@@ -145,7 +145,7 @@ class Placement:
         return Spec(mesh, partition_of(like), memory_kind)
 
     def _pool_key(self, mesh: MeshSpec) -> tuple[bool, bool]:
-        """Whether the mesh returns to the CPU beside an accelerator, and whether to this process's devices."""
+        """Whether the mesh returns to the CPU beside an accelerator, and whether to local devices."""
         beside = (
             mesh.on_host and hardware.is_accelerator(hardware.default_devices()[0]) and hardware.cpu_devices()
         )
@@ -172,7 +172,7 @@ class Placement:
         for meshes in pools.values():
             pool = self._pool(meshes[0])
             seats, own = fitting.seat(meshes, len(pool)), hardware.own(pool)
-            # One `jit` needs its arrays' devices in one order, so the first mesh of a group sets it for the rest.
+            # One `jit` needs its arrays' devices in one order, so the first mesh of a group sets it.
             leaders: dict[fitting.Seats, Mesh] = {}
             named_groups = {mesh.group for mesh in meshes if mesh.names}
             for mesh in meshes:
@@ -236,8 +236,9 @@ def _check(leaf: Leaf, sharding: Sharding) -> None:
     if info.dtype.kind in "USmM":
         raise MismatchError(f'{what}, which JAX cannot hold. Load it with to="numpy".')
     if not _jax_holds(info.dtype):
+        narrow = jax.dtypes.canonicalize_dtype(info.dtype)
         raise MismatchError(
-            f"{what}, which JAX would narrow to {jax.dtypes.canonicalize_dtype(info.dtype)} while x64 is off.\n"
+            f"{what}, which JAX would narrow to {narrow} while x64 is off.\n"
             'Set jax_enable_x64, load with to="numpy", or pass cast=True and a `like` of the narrower type.'
         )
     try:
@@ -245,6 +246,8 @@ def _check(leaf: Leaf, sharding: Sharding) -> None:
             raise ValueError("the spec has more dimensions than the array")
         if _is_abstract(sharding):
             raise ValueError("its mesh is abstract")
+        if getattr(getattr(sharding, "spec", None), "unreduced", None):
+            raise ValueError("it is unreduced, so the replicas would be added up")
         sharding.shard_shape(info.leaf_shape)
     except (ValueError, IndexError) as error:
         raise MismatchError(

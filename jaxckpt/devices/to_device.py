@@ -15,7 +15,7 @@ from jaxckpt.text import printable
 
 
 def to_array(values: list[Any], info: ArrayInfo, target: Target) -> jax.Array:
-    """The array, given the value for each addressable device. Copies to the devices go on after it returns."""
+    """The array, given each addressable device's value. Copies to the devices go on after it returns."""
     if not values:
         return jax.make_array_from_single_device_arrays(info.shape, target.sharding, [], dtype=info.dtype)
     devices = shards_of(target.sharding, info.shape).devices

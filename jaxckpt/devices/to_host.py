@@ -26,7 +26,7 @@ class Piece(Protocol):
 
 
 class HostShards:
-    """Shards that are host memory already. A snapshot is a view, since JAX will not donate a viewed buffer."""
+    """Shards that are host memory already. A snapshot is a view, as JAX will not donate a viewed buffer."""
 
     copies = False
 
@@ -49,7 +49,7 @@ class HostShards:
 
 
 class OffloadedShards(HostShards):
-    """An accelerator's shards in host memory. A view would make their donation fail, so a snapshot is a copy."""
+    """An accelerator's shards in host memory. A view would fail their donation, so a snapshot is a copy."""
 
     def detach(self, shards: Sequence[int], pieces: Sequence[Piece] | None) -> None:
         super().detach(shards, pieces)
@@ -63,8 +63,8 @@ class OffloadedShards(HostShards):
 class DeviceShards:
     """Shards that must be copied out. Copies go to pinned memory, and run while the caller does other things.
 
-    `np.asarray` on the shard itself would go through pageable memory, and JAX would keep the copy for as long as
-    the array lives.
+    `np.asarray` on the shard itself would go through pageable memory, and JAX would keep the copy for as
+    long as the array lives.
     """
 
     copies = True

@@ -17,7 +17,7 @@ _WORTH_MAPPING = 2**20
 
 
 def allocate(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> list[npt.NDArray[Any]]:
-    """`count` aligned, uninitialised arrays. They share an allocation, since one leaf's shards die together."""
+    """`count` aligned, uninitialised arrays. They share memory, since one leaf's shards die together."""
     nbytes = math.prod(shape) * dtype.itemsize
     if not nbytes:
         return [np.empty(shape, dtype)] * count
@@ -30,7 +30,7 @@ def _aligned(nbytes: int) -> npt.NDArray[np.uint8]:
     if nbytes < _WORTH_MAPPING or not hasattr(mmap, "MADV_HUGEPAGE"):
         memory = np.empty(nbytes + _XLA_ALIGNMENT, np.uint8)
         return memory[-memory.ctypes.data % _XLA_ALIGNMENT :]
-    # Faulting in 4 KiB pages costs more than reading into them. The slack is never touched, so it takes no memory.
+    # Faulting in 4 KiB pages costs more than reading into them. The untouched slack takes no memory.
     mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
     memory = np.frombuffer(mapping, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE

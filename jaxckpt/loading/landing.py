@@ -23,8 +23,8 @@ Regions = list[tuple[Box, npt.NDArray[Any]]]
 class Landing:
     """Host buffers, one for each distinct shard that this process needs.
 
-    For NumPy, and for JAX on the CPU, they become the array. For an accelerator they are `staged`: copied to the
-    devices and dropped. A staged leaf larger than `most` bytes goes over in parts.
+    For NumPy, and for JAX on the CPU, they become the array. For an accelerator they are `staged`: copied to
+    the devices and dropped. A staged leaf larger than `most` bytes goes over in parts.
     """
 
     def __init__(self, path: str, info: ArrayInfo, target: Target | None, most: int) -> None:

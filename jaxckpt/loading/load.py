@@ -68,8 +68,8 @@ def load(  # type: ignore[misc]
 
     Args:
         path: A jaxckpt, Orbax, Flax msgpack or safetensors checkpoint, as a path or URL.
-        like: A tree of arrays or `ShapeDtypeStruct`s, or a module, whose structure, classes and shardings the result
-            takes. It is not changed. `...` in it stands for a subtree as saved.
+        like: A tree of arrays or `ShapeDtypeStruct`s, or a module, whose structure, classes and shardings the
+            result takes. It is not changed. `...` in it stands for a subtree as saved.
         to: `"numpy"`, a device, a sharding, a `Mesh`, or a tree or prefix of those.
         rules: Pairs of a logical axis name and mesh axes, as in Flax, for loading onto a mesh.
         select: Globs of the leaves to load. `*` stays within a key, `**` crosses keys, and `!` excludes.
@@ -87,7 +87,8 @@ def load(  # type: ignore[misc]
     def read(source: Source) -> Any:
         wanted, build = match(
             source.root, source.arrays, like, where=source.url, to=to, select=select, rename=rename,
-            transform=transform, partial=partial, cast=cast, resize=resize, plain=plain, process=process(settings),
+            transform=transform, partial=partial, cast=cast, resize=resize, plain=plain,
+            process=process(settings),
         )  # fmt: skip
         reading = Reading(source.arrays, wanted, Placement(wanted, rules), memory.window(settings))
         source.check_backed(

@@ -85,7 +85,7 @@ class Reading:
 
     def _passes(self, number: int, leaf: Wanted, landing: Landing) -> Iterator[_Pass]:
         itemsize, stored = leaf.info.dtype.itemsize, self._as_saved(leaf).dtype
-        # The bytes of passing buffers for each element: staging for a device, and the saved form before a cast.
+        # Passing bytes for each element: staging for a device, and the saved form before a cast.
         passing = itemsize * (landing.staged + leaf.resized) + stored.itemsize * (stored != leaf.info.dtype)
         slabbed: list[list[tuple[Box, Box]]] = [[(box, box) for box in landing.boxes]]
         if landing.in_parts or landing.nbytes // itemsize * passing > self._window // 2:
@@ -156,6 +156,6 @@ def _copy_like(leaf: Wanted, regions: Regions) -> None:
             missing -= view.size
     if missing:
         raise MismatchError(
-            f"{printable(leaf.path)} cannot be resized: this process does not hold the part of `like` that it needs.\n"
+            f"{printable(leaf.path)} cannot be resized: this process lacks part of it in `like`.\n"
             "Give that leaf of `like` the sharding that it is loaded to."
         )

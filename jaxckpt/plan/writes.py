@@ -68,7 +68,7 @@ class Grid:
 
     @functools.cached_property
     def turns(self) -> tuple[Ints, Ints, Ints]:
-        """The distinct sets of holders as rows, the row of each chunk, and its turn among that row's chunks."""
+        """The distinct sets of holders as rows, each chunk's row, and its turn among that row's chunks."""
         rows = {holders: row for row, holders in enumerate(dict.fromkeys(self.holders))}
         width = max(map(len, rows))
         teams = np.array([(holders * width)[:width] for holders in rows], np.intp)

@@ -81,8 +81,8 @@ def plan_contents(
     if sum([array.grid.count for array in arrays]) > limits.CHUNKS:
         worst = max(arrays, key=lambda array: array.grid.count)
         raise UnsupportedTypeError(
-            f"The tree would have more than {limits.CHUNKS:,} chunks, {worst.grid.count:,} of them in {worst.path}, "
-            f"whose shards are {array_text(worst.info.dtype, worst.grid.shard_shape)}.\n"
+            f"The tree would have more than {limits.CHUNKS:,} chunks, {worst.grid.count:,} of them in "
+            f"{worst.path}, whose shards are {array_text(worst.info.dtype, worst.grid.shard_shape)}.\n"
             "Pad it so that its shards' extents are not large primes, or raise Options(memory_limit=...)."
         )
     common = shares(tuple([array.grid for array in arrays[:shared]]), process, process_count)

@@ -34,7 +34,7 @@ class SaveStats:
 
 
 class Outcome:
-    """How a background save ends. Its thread holds this and not the handle, so a dropped handle can be noticed."""
+    """How a background save ends. Its thread holds this and not the handle, whose loss it can notice."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -93,4 +93,5 @@ class SaveHandle:
 
     def __repr__(self) -> str:
         failed = isinstance(self._outcome.result, BaseException)
-        return f"<SaveHandle {self._outcome.url!r} {'failed' if failed else 'done' if self.done() else 'running'}>"
+        state = "failed" if failed else "done" if self.done() else "running"
+        return f"<SaveHandle {self._outcome.url!r} {state}>"

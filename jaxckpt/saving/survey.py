@@ -1,4 +1,4 @@
-"""Looks a tree over: its description, and each array's type, spec and chunk grid. It reads no array's bytes."""
+"""Looks a tree over: its description, and each array's type, spec and chunk grid. It reads no bytes."""
 
 from __future__ import annotations
 
@@ -80,8 +80,8 @@ def _kind(value: Any, keys: Sequence[str], together: int, target: int, groups: d
         raise _refused(
             keys,
             "has shards that only other processes hold",
-            "Save it from every process after jax.distributed.initialize(), outside any PerProcess and without "
-            "Options(collective=False), or gather it first.",
+            "Save it from every process after jax.distributed.initialize(), outside any PerProcess and "
+            "without Options(collective=False), or gather it first.",
         )
     if together == 1 or host_local:
         holders = (tuple(range(together)),) * len(holders)

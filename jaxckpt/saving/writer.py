@@ -121,7 +121,7 @@ def fetch(chunks: Sequence[tuple[Array, Chunk]]) -> list[Bytes]:
 
 
 def _raw(value: npt.NDArray[Any], array: Array) -> Bytes:
-    """Little-endian C-order bytes, padded to a whole chunk. It copies only if `value` is not those already."""
+    """Little-endian C-order bytes, padded to a whole chunk. It copies only if `value` is not those."""
     if value.shape != array.grid.chunk_shape:
         padded = np.zeros(array.grid.chunk_shape, array.info.dtype)
         padded[tuple(map(slice, value.shape))] = value

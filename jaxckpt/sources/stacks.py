@@ -1,4 +1,4 @@
-"""Asks a reader for boxes of a leaf that may be stacked from several saved arrays, or wanted in another dtype."""
+"""Asks a reader for boxes of a leaf that may be stacked from several saved arrays, or cast."""
 
 from __future__ import annotations
 

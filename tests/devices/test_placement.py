@@ -265,6 +265,32 @@ def test_an_unreduced_array_is_refused_before_anything_is_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_nothing_loads_as_unreduced(saved):
+    sums = NamedSharding(mesh_of(kind=AxisType.Explicit, x=2), P(unreduced={"x"}))
+    with pytest.raises(jaxckpt.MismatchError, match="unreduced"):
+        load_w(saved, to=sums)
+
+
+def test_a_donated_array_still_serves_as_like(saved):
+    like = on(mesh_of(x=2), W, "x")
+    like.delete()
+    assert load_w(saved, like).sharding == like.sharding
+
+
+def test_a_python_number_takes_a_wide_array_with_x64_off(tmp_path):
+    with jax.enable_x64(True):
+        jaxckpt.save(tmp_path, [jnp.int64(2**40 + 1)])
+    assert jaxckpt.load(tmp_path, [0]) == jaxckpt.load(tmp_path, [0], to=mesh_of(x=2)) == [2**40 + 1]
+
+
+def test_logical_axes_follow_their_dimensions_into_a_stack(tmp_path):
+    jaxckpt.save(tmp_path, [nn.LogicallyPartitioned(jnp.asarray(W), ("embed", "mlp"))] * 2)
+    args = {"rename": lambda path: ("w", int(path)), "to": mesh_of(x=2), "rules": {"embed": "x"}}
+    for like in (None, {"w": jax.ShapeDtypeStruct((2, *W.shape), W.dtype)}):
+        [w] = jax.tree.leaves(jaxckpt.load(tmp_path, like, **args))
+        assert w.sharding.spec == P(None, "x", None)
+
+
 def test_a_sharding_with_no_axis_names_returns_as_spread_as_it_was(tmp_path):
     from jax._src.sharding_impls import GSPMDSharding
 

@@ -1,5 +1,6 @@
 """Resharding and surgery on sharded targets: the values, the bytes read, and the memory taken."""
 
+import itertools
 import mmap
 import tracemalloc
 import weakref
@@ -90,10 +91,9 @@ def test_transform(load):
 
 def bytes_read(reads):
     """The total, once it is clear that no byte was read twice."""
-    ranges = sorted(reads)
-    for (key, offset, length), (next_key, next_offset, _) in zip(ranges, ranges[1:]):
+    for (key, offset, length), (next_key, next_offset, _) in itertools.pairwise(sorted(reads)):
         assert key != next_key or offset + length <= next_offset
-    return sum(length for _, _, length in ranges)
+    return sum(length for _, _, length in reads)
 
 
 @pytest.mark.parametrize("count", [0, 8], ids=["cpu", "accelerator"])

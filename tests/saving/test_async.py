@@ -71,6 +71,19 @@ def test_a_donating_loop_saves_each_step_as_it_was(tmp_path, count, limit):
         assert_holds(small, W + n)
 
 
+def test_a_loaded_array_may_be_saved_and_donated_at_once(tmp_path):
+    jaxckpt.save(tmp_path / "a", [fresh(ramp(1024, 1024), "x"), jnp.asarray(W)])
+    tree = jaxckpt.load(tmp_path / "a")
+    with stalled_writes():
+        handle = jaxckpt.save_async(tmp_path / "b", tree)
+        jax.block_until_ready(jax.jit(lambda tree: [-x for x in tree], donate_argnums=0)(tree))
+        del tree
+        gc.collect()
+    large, small = jaxckpt.load(handle.wait().path)
+    assert_holds(large, ramp(1024, 1024))
+    assert_holds(small, W)
+
+
 def test_an_array_that_is_already_deleted_is_named(tmp_path):
     w = jnp.ones(3)
     w.delete()
@@ -134,7 +147,8 @@ def test_no_reference_to_a_saved_array_outlives_the_save(tmp_path, engine, count
     del tree
     assert [reference() is None for reference in references] == [True] * 3
     if outcome == "failed":
-        pytest.raises(jaxckpt.CheckpointExistsError, result.wait)
+        with pytest.raises(jaxckpt.CheckpointExistsError):
+            result.wait()
 
 
 def test_saves_to_one_path_land_in_the_order_of_their_calls(tmp_path):

@@ -1,4 +1,4 @@
-"""Host memory beyond the tree stays under the limit. NumPy leaves are used, as tracemalloc sees their copies."""
+"""Host memory beyond the tree stays under the limit. tracemalloc sees the copies of NumPy leaves."""
 
 import contextlib
 import gc
