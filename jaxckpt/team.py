@@ -32,7 +32,11 @@ class Team:
         return decide([value])
 
     def check(self) -> None:
-        """Raise if the work should stop."""
+        """Raise if the work should stop. A call counts as progress, which keeps the others waiting."""
+        self.poll()
+
+    def poll(self) -> None:
+        """Like `check`, for a process that is only waiting."""
         if self._cancelled:
             raise CheckpointError("The save was interrupted.")
 
@@ -48,6 +52,14 @@ class Team:
     def fail(self, error: BaseException) -> bool:
         """Tell the others. True if the attempt can never commit, and so may be removed."""
         return not self._sealed
+
+    def cause(self) -> CheckpointError | None:
+        """After `fail`: the error for another process's failure, if that came first."""
+        return None
+
+    def leave(self) -> bool:
+        """After `fail`, once this process has stopped writing. True if it is one that removes the attempt."""
+        return True
 
     def close(self) -> None:
         pass

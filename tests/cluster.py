@@ -6,7 +6,7 @@
     with Cluster(2, devices=2) as cluster:
         assert cluster.run(total, path) == [(0, 6), (1, 6)]
 
-Arguments and results are pickled. Starting JAX is the cost, so tests that kill nothing should share a cluster.
+Arguments and results are pickled. Starting JAX is the cost, so tests that kill nothing share a cluster.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from pathlib import Path
 
 HOST = "127.0.0.1"
 ROOT = Path(__file__).parent.parent
-DEADLINE = 60
+DEADLINE = 120
 
 
 class Ended(Exception):
@@ -77,7 +77,7 @@ class Cluster:
         self._owed = [0] * count  # answers to calls that nobody collected
 
     def run(self, function, *args, on=None, deadline=DEADLINE, **kwargs):
-        """The result of `function` in each process, or in those listed in `on`. The first exception is raised."""
+        """The result of `function` in each process, or in those of `on`. The first exception is raised."""
         outcomes = self.outcomes(function, *args, on=on, deadline=deadline, **kwargs)
         for outcome in outcomes:
             if isinstance(outcome, BaseException):

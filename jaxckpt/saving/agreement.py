@@ -42,6 +42,7 @@ def check_agreement(team: Team, contents: Contents, url: str, overwrite: bool, o
     tree = {}
     for leaf in leaves(root):
         if isinstance(leaf.node, ArrayRef):
+            _check_spread(contents.arrays[leaf.node.array], team)
             tree[leaf.path] = arrays[leaf.node.array]
         else:
             tree[leaf.path] = _brief(
@@ -50,13 +51,27 @@ def check_agreement(team: Team, contents: Contents, url: str, overwrite: bool, o
     team.agree([call, tree], _raise_differences)
 
 
+def _check_spread(array: Array, team: Team) -> None:
+    """To its holder, an array on one process's devices looks like a value that each process has a copy of."""
+    holder, *others = {process for holders in array.grid.holders for process in holders}
+    if not others and holder != team.index:
+        raise CoordinationError(
+            f"{array.path} is on the devices of process {holder} alone, so the processes cannot share it.\n"
+            f"Wrap it as jaxckpt.PerProcess(value if jax.process_index() == {holder} else None), "
+            "or put it on a mesh that spans several processes."
+        )
+
+
 def _array_text(array: Array, team: Team) -> str:
     info = array.info
     text = array_text(info.key_impl or info.dtype, info.leaf_shape) + (f" {info.spec}" if info.spec else "")
     details: list[Any] = [repr(info), array.grid.chunk_shape, hash(array.grid.holders)]
     for chunk in everything(array.grid).chunks if array.compared else ():
         team.check()
-        details.append(block_crcs(fetch([(array, chunk)])[0]))
+        [raw] = fetch([(array, chunk)])
+        details.append(block_crcs(raw))
+        if not info.shape:
+            text = f"{raw.view(info.dtype)[0]} as {text}"
     return f"{text} (digest {_digest(details)[:12]})"
 
 
@@ -75,11 +90,11 @@ def _raise_differences(views: Sequence[Any]) -> None:
         (
             1,
             "different trees or host values",
-            "Every process must save the same tree. Wrap whatever is meant to differ in jaxckpt.PerProcess(...).",
+            "Every process must save the same tree. Wrap what is meant to differ in jaxckpt.PerProcess(...).",
         ),
     ):
         first = views[0][part]
-        for index, view in enumerate(views):
+        for index, view in enumerate(views[1:], 1):
             other = view[part]
             lines = [
                 f"  {printable(name) or 'the root'}: {printable(first.get(name, 'absent'))} on process 0, "
@@ -92,6 +107,6 @@ def _raise_differences(views: Sequence[Any]) -> None:
                 heading = f"The processes are saving with {subject}:"
                 raise CoordinationError("\n".join([heading, *lines[:_SHOWN], *more, remedy]))
     raise CoordinationError(
-        "The processes are saving different trees: the leaves agree, but not their order or their containers.\n"
+        "The processes are saving different trees: the leaves agree, but not their order or containers.\n"
         "Build the tree the same way on every process; iterating over a set is a common cause."
     )

@@ -16,6 +16,7 @@ from jaxckpt.options import Options
 from jaxckpt.saving import snapshot
 from jaxckpt.saving.agreement import check_agreement
 from jaxckpt.saving.contents import Contents
+from jaxckpt.saving.headway import Headway
 from jaxckpt.saving.merge import merge, own_report
 from jaxckpt.saving.turns import Turn
 from jaxckpt.saving.writer import Writer
@@ -40,11 +41,13 @@ class Attempt:
         self._id: str | None = None
         self._writer: Writer | None = None
         self._threads = contextlib.ExitStack()
-        self._queue = queue = self._threads.enter_context(contextlib.closing(store.queue()))
-        team.moved = lambda: queue.moved
-        self._compressors = None
         if options.compression:
             compression.codec()
+        self._queue = self._threads.enter_context(contextlib.closing(store.queue()))
+        self._headway = Headway(self._queue)
+        team.moved = self._headway.moved
+        self._compressors = None
+        if options.compression:
             workers = Workers(options.threads or min(usable_cores(), 32))
             self._compressors = self._threads.enter_context(contextlib.closing(workers))
         self._turn = Turn(store.url)
@@ -58,11 +61,15 @@ class Attempt:
         return self._writer.done if self._writer else 0
 
     def run(self) -> int:
-        """Write and commit, with the other processes. Returns the bytes of all the checkpoint's arrays."""
+        """Write and commit, with the other processes. Returns the bytes of the checkpoint's arrays."""
         try:
             nbytes = self._run()
         except BaseException as error:
             self.abandon(error)
+            # A process that fails removes the attempt, which makes others fail for misleading reasons.
+            cause = self.team.cause()
+            if cause and isinstance(error, Exception) and str(cause) != str(error):
+                raise cause from error
             raise
         self._close()
         return nbytes
@@ -72,7 +79,7 @@ class Attempt:
         try:
             removable = self.team.fail(error)
             self._threads.close()  # first, so that no file appears after the removal
-            if removable and self._id:
+            if removable and self.team.leave() and self._id:
                 commit.discard(self.store, self._id)
         finally:
             self._close()
@@ -80,11 +87,11 @@ class Attempt:
     def _run(self) -> int:
         contents, team, store = self.contents, self.team, self.store
         compressed = self._compressors is not None
-        self._turn.wait(team.check)
+        self._turn.wait(team.poll)
         if team.count > 1:
             check_agreement(team, contents, store.url, self._overwrite, self.options)
         attempt = self._id = team.agree(None, lambda _: self._begin())
-        if team.index and store.size(_root_group(attempt)) is None:
+        if team.index and not store.exists(_root_group(attempt)):
             raise CoordinationError(
                 f"The storage is not shared: process {team.index} cannot see what process 0 wrote at "
                 f"{printable(store.url)}.\nSave to a filesystem or bucket that every process reaches."
@@ -112,7 +119,7 @@ class Attempt:
         return team.agree(writer.report() | own_report(contents, records), publish)
 
     def _begin(self) -> str:
-        """On process 0: refuse a place that is taken, and write the file by which the others know the storage."""
+        """On process 0: refuse a place that is taken, and write a file for the others to look for."""
         if not self._overwrite:
             found = format_of(self.store.list(depth=2) or ())
             if found == "jaxckpt":
@@ -120,7 +127,8 @@ class Attempt:
             if found:
                 raise CheckpointExistsError(
                     f"{printable(self.store.url)} holds a checkpoint in the {found} format.\n"
-                    "Save to another path. With overwrite=True its files would stay, but loading would pass them by."
+                    "Save to another path. With overwrite=True its files would stay, but loading would pass "
+                    "them by."
                 )
         self._id = layout.new_attempt()
         self._queue.write([Write(_root_group(self._id), [zarr_metadata.GROUP])]).result()
@@ -154,6 +162,7 @@ class Attempt:
         self._threads.close()
         self.team.close()
         self._turn.end()
+        self._headway.end()
         for array in self.contents.arrays:
             snapshot.release(array)
         self.released.set()
