@@ -100,6 +100,8 @@ def _array(entry: Any, specs: list[Spec]) -> ArrayRecord:
     shape, chunk_shape = _counts(entry, "shape", 0), _counts(entry, "chunk_shape", 1)
     if len(shape) != len(chunk_shape):
         raise ValueError("`shape` and `chunk_shape` differ in length")
+    if any([extent > (n or 1) for n, extent in zip(shape, chunk_shape)]):
+        raise ValueError("`chunk_shape` is larger than `shape`")
     if math.prod(filter(None, shape)) * dtype.itemsize > limits.ARRAY_BYTES:
         raise ValueError(f"the size is over the limit of {limits.ARRAY_BYTES:,} bytes")
     if math.prod(chunk_shape) * dtype.itemsize > limits.CHUNK_BYTES:

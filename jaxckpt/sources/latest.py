@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,7 +11,7 @@ from typing import TypeVar
 from jaxckpt.options import Options
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.detect import open_source
-from jaxckpt.sources.own import ReplacedError
+from jaxckpt.sources.own import OwnSource, ReplacedError
 from jaxckpt.storage.locate import open_store
 
 T = TypeVar("T")
@@ -22,5 +23,15 @@ def read_latest(path: str | os.PathLike[str], options: Options, read: Callable[[
     store = open_store(path, options)
     for _ in range(_RESTARTS):
         with contextlib.suppress(ReplacedError):
-            return read(open_source(store, options))
-    return read(open_source(store, options))
+            return _read(open_source(store, options), read)
+    return _read(open_source(store, options), read)
+
+
+def _read(source: Source, read: Callable[[Source], T]) -> T:
+    try:
+        return read(source)
+    except (MemoryError, OSError) as error:
+        # Address space for sizes that no file backs is damage, and more memory would not help.
+        if isinstance(source, OwnSource) and getattr(error, "errno", errno.ENOMEM) == errno.ENOMEM:
+            source.check_largest()
+        raise

@@ -19,7 +19,7 @@ _SHARD = re.compile(r".*-[0-9]+-of-[0-9]+\.safetensors")
 def format_of(names: Sequence[str]) -> str | None:
     """The format of the checkpoint committed in a folder, from its `Store.list(depth=2)`, or None."""
     present = set(names)
-    if MANIFEST in present:
+    if MANIFEST in present or f"{MANIFEST}/" in present:
         return "jaxckpt"
     if ORBAX_STEP in present or holds_orbax_tree(present):
         return "orbax"

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
+import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
+from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from jaxckpt.format import layout, limits
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.chunk_table import OWN_FILE
 from jaxckpt.format.manifest import Manifest, attempt_of, decode_manifest, unreadable
-from jaxckpt.format.nodes import Node
+from jaxckpt.format.nodes import ArrayRef, Node
+from jaxckpt.format.paths import leaves
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, grid_shape
 from jaxckpt.sources.base import Fill, Reader
@@ -23,10 +26,14 @@ from jaxckpt.text import printable
 
 _FIRST_READ = 2**26  # nearly every manifest fits, and so takes one request
 _WORTH_A_LOOK = 2**30
+_LARGEST_FEW = 16
 
 
-class ReplacedError(CheckpointNotFoundError):
-    """The checkpoint was overwritten while it was being read, so the reader should start again."""
+class ReplacedError(StorageError):
+    """The checkpoint was overwritten while it was being read, so the reader should start again.
+
+    It is no `CheckpointNotFoundError`, which a caller may take as leave to start from scratch.
+    """
 
 
 def open_own(store: Store, options: Options) -> OwnSource | None:
@@ -36,7 +43,7 @@ def open_own(store: Store, options: Options) -> OwnSource | None:
     if data is not None and len(data) == _FIRST_READ:
         if (store.size(layout.MANIFEST) or 0) > limits.MANIFEST_BYTES:
             raise unreadable(where, f"it is over the limit of {limits.MANIFEST_BYTES:,} bytes")
-        data = store.read(layout.MANIFEST)
+        data = store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES)
     return None if data is None else OwnSource(store, options, decode_manifest(data, where))
 
 
@@ -87,14 +94,30 @@ class OwnSource:
         # That can still run out, hence one look at the end of each very large array.
         for array, leaf in arrays:
             if self.arrays[array].nbytes > _WORTH_A_LOOK:
-                stored = self.stored(array)
-                [last] = stored.extents(tuple(n - 1 for n in grid_shape(stored.shape, stored.chunk_shape)))
-                size = self.store.size(last.key)
-                if size is None or size < last.offset + last.length:
-                    self.check_current()
-                    raise damaged(
-                        self.store, last.key, leaf, "is missing" if size is None else "is cut short"
-                    )
+                self._look_at(array, leaf, 1)
+
+    def check_largest(self) -> None:
+        """After memory has run out: raise if the manifest's largest arrays are not all there."""
+        for array, leaf in heapq.nlargest(
+            _LARGEST_FEW, self.leaf_paths().items(), lambda item: self.arrays[item[0]].nbytes
+        ):
+            for part in (0, 0.5, 1) if self.arrays[array].nbytes else ():
+                self._look_at(array, leaf, part)
+
+    def leaf_paths(self) -> dict[int, str]:
+        """The first path of each array."""
+        found = reversed(leaves(self.root))
+        return {leaf.node.array: leaf.path for leaf in found if isinstance(leaf.node, ArrayRef)}
+
+    def _look_at(self, array: int, leaf: str, part: float) -> None:
+        """Raise unless the chunk this `part` of the way through an array has a file of its size."""
+        stored = self.stored(array)
+        cell = tuple(int(part * (n - 1)) for n in grid_shape(stored.shape, stored.chunk_shape))
+        [(key, offset, length, _)] = stored.extents(cell)
+        size = self.store.size(key)
+        if size is None or size < offset + length:
+            self.check_current()
+            raise damaged(self.store, key, leaf, "is missing" if size is None else "is cut short")
 
     def reader(self) -> Reader:
         return _Reader(self, ChunkReader(self.store, self.options, self.stored))
@@ -102,7 +125,8 @@ class OwnSource:
     def damage(self, advance: Callable[[int], None]) -> list[str]:
         from jaxckpt.sources.own_damage import find_damage
 
-        faults = find_damage(self, advance)
+        with self.still_current():
+            faults = find_damage(self, advance)
         if faults:
             self.check_current()
         return faults
@@ -125,6 +149,10 @@ class OwnSource:
             yield
         except CorruptCheckpointError:
             self.check_current()
+            raise
+        except StorageError as error:
+            if error.errno == errno.ESTALE:  # how NFS says that an open file was deleted
+                self.check_current()
             raise
 
 

@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING
 from jaxckpt import memory
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.format import layout, zarr_metadata
-from jaxckpt.format.nodes import ArrayRef
-from jaxckpt.format.paths import leaves
 from jaxckpt.plan.boxes import cell_box, cells, intersect, volume, whole
 from jaxckpt.storage.base import Pending, Queue, Read, Store
 from jaxckpt.streaming import Allowance, stream
@@ -28,11 +26,7 @@ def find_damage(source: OwnSource, advance: Callable[[int], None]) -> list[str]:
     """One line for each damaged chunk, overlong file and wrong `zarr.json`."""
     faults: list[str] = []
     store, manifest = source.store, source.manifest
-    names = {
-        leaf.node.array: leaf.path
-        for leaf in reversed(leaves(source.root))
-        if isinstance(leaf.node, ArrayRef)
-    }
+    names = source.leaf_paths()
     sizes = {layout.pack_key(manifest.attempt, name): ("A pack", size) for name, size in manifest.packs}
 
     def reads() -> Iterator[tuple[Read, int]]:
