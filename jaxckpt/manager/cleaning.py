@@ -11,10 +11,12 @@ from jaxckpt.manager.run import UNFINISHED, UNFINISHED_STAGED, look
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 
+_NOTE = b"A save or deletion of this step is running, or was cut short.\n"
+
 
 def mark(store: Store, number: int) -> None:
     """Say, durably, that data with no manifest in this folder is no checkpoint."""
-    store.child(str(number)).publish(UNFINISHED, b"", staging=UNFINISHED_STAGED, replace=True)
+    store.child(str(number)).publish(UNFINISHED, _NOTE, staging=UNFINISHED_STAGED, replace=True)
 
 
 def write_metrics(folder: Store, file: str, metrics: Mapping[str, float]) -> None:

@@ -25,9 +25,10 @@ _log = logging.getLogger("jaxckpt")
 class Keeper:
     def __init__(self, store: Store, policy: Policy) -> None:
         self.store, self._policy = store, policy
-        # Steps that cannot stand in for older ones: being saved, failed, or found damaged.
-        self.doubted: set[int] = set()
-        self.last_saved: int | None = None
+        # Retention neither deletes these nor lets them stand in for other steps.
+        self.damaged: set[int] = set()
+        self.unsettled: set[int] = set()  # being saved, or failed in a way that may not last
+        self._last_saved: int | None = None
         self._swept = False
         self._untidy: set[int] = set()
         self._changed = threading.Condition()
@@ -36,7 +37,7 @@ class Keeper:
     def surplus(self, steps: Mapping[int, Step]) -> dict[int, float | None]:
         """Those of `steps` that retention deletes, each with the score that it was judged on."""
         with self._changed:  # after the listing, so that a save that is in it is known here
-            doubted, last_saved = set(self.doubted), self.last_saved
+            doubted, last_saved = self.damaged | self.unsettled, self._last_saved
         if last_saved is None or self._policy.keeps_all:
             return {}
         sound = {number: step for number, step in steps.items() if number not in doubted}
@@ -64,17 +65,14 @@ class Keeper:
                 self._tidy(number)
         self._swept = True
 
-    def doubt(self, number: int) -> None:
-        with self._changed:
-            self.doubted.add(number)
-
     def committed(self, number: int, *, leader: bool) -> None:
         if leader:
             with self._trying(number), self._turn(number):
                 self._tidy(number)
         with self._changed:
-            self.doubted.discard(number)
-            self.last_saved = number
+            self.damaged.discard(number)
+            self.unsettled.discard(number)
+            self._last_saved = number
             self._wanted = leader
 
     def retain(self) -> None:
@@ -94,7 +92,7 @@ class Keeper:
                     self._changed.notify_all()
 
     def _retain(self) -> None:
-        for number in sorted(self._untidy.copy() - self.doubted):
+        for number in sorted(self._untidy - self.unsettled):
             with self._trying(number), self._turn(number):
                 self._tidy(number)
         if self._policy.keeps_all:
@@ -102,7 +100,7 @@ class Keeper:
         steps = run.list_steps(self.store)
         for number, score in self.surplus(steps).items():
             with self._trying(number), self._turn(number):
-                # Deleting is slow, and meanwhile the step may have been overwritten, or scored by an evaluator.
+                # Deleting is slow, and meanwhile the step may have been overwritten or given a score.
                 step = run.look(self.store, number).step
                 if step == steps[number] and repr(self._score(steps[number])) == repr(score):
                     self._tidy(number, cleaning.delete_step)
@@ -157,6 +155,7 @@ class StepSave:
     process: tuple[int, int]
     over: threading.Event = field(default_factory=threading.Event)
     _touched: bool = False
+    _replaces: Step | None = None
 
     def before(self, check: Callable[[], None]) -> None:
         store = self.keeper.store
@@ -164,8 +163,8 @@ class StepSave:
         step = run.look(store, self.number).step
         if step is not None and not self.overwrite:
             raise exists_error(store, step)
-        self.keeper.doubt(self.number)
-        self._touched = True
+        self.keeper.unsettled.add(self.number)
+        self._touched, self._replaces = True, step
         if step is None or step.format != "jaxckpt":
             cleaning.mark(store, self.number)
 
@@ -178,10 +177,13 @@ class StepSave:
         index, count = self.process
         if committed:
             self.keeper.committed(self.number, leader=index == 0)
-        elif self._touched and count == 1:  # other processes may still be writing
+        elif self._touched:
             with contextlib.suppress(Exception):  # the next sweep gets it
-                # An attempt that stayed may yet commit.
-                if not run.look(self.keeper.store, self.number).leftovers.attempts:
+                found = run.look(self.keeper.store, self.number)
+                if found.step == self._replaces:
+                    self.keeper.unsettled.discard(self.number)
+                # An attempt that stayed may yet commit, and other processes may still be writing.
+                if not found.leftovers.attempts and count == 1:
                     cleaning.tidy(self.keeper.store, self.number)
 
     def after(self) -> None:

@@ -78,5 +78,5 @@ def update_metrics(store: Store, number: int, new: Mapping[str, float]) -> None:
         if run.look(store, number, step.name).step != step:
             folder.delete([step.metrics_file, "/"])
             raise CheckpointNotFoundError(
-                f"Step {number} in {printable(store.url)} was deleted or overwritten while its metrics were set."
+                f"Step {number} in {printable(store.url)} was deleted or overwritten just now."
             )

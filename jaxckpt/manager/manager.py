@@ -59,8 +59,8 @@ class CheckpointManager:
                 if manager.preempted:
                     break
 
-    A step is kept if any `keep_*` rule keeps it, and all are if none is set. With several processes, each must
-    call `save`, `should_save`, `resume`, `watch`, and `load` of "latest" or "best". Any one may call the rest.
+    A step is kept if any `keep_*` rule keeps it, and all are if none is set. With several processes, each
+    must call `save`, `resume`, `watch`, and `load` of "latest" or "best". Any one may call the rest.
 
     Args:
         directory: A folder or URL. Nothing is written there before the first save.
@@ -98,9 +98,7 @@ class CheckpointManager:
         self._lock = threading.RLock()
         self._pending: _Pending | None = None
         self._answer: _Answer | None = None
-        # These two are the same on every process, and so may decide whether a collective is needed.
-        self._seen: set[int] | None = None
-        self._damaged: set[int] = set()
+        self._seen: set[int] | None = None  # the same on every process, so it may decide on a collective
         self._answered = Notices.count
         self._stop_listening: Callable[[], None] | None = None
         self._preempted = self._closed = self._warned = False
@@ -132,7 +130,7 @@ class CheckpointManager:
                 return False
             number, plain = answer.step, self._checked(metrics)
             self._collect()
-            overwrite = overwrite or number in self._damaged
+            overwrite = overwrite or number in self._keeper.damaged
             seen = self._existing()
             if number in seen and not overwrite:
                 self._refuse_existing(number)
@@ -140,7 +138,6 @@ class CheckpointManager:
             handle = start_save(self._url(str(number)), tree, overwrite, metadata, self._options, escort)
             self._pending = _Pending(handle, escort.over)
             seen.add(number)
-            self._damaged.discard(number)
             self._schedule.saved()
             if answer.notices > self._answered:
                 self._collect()  # so that `preempted` turns true at the same step on every process
@@ -165,7 +162,7 @@ class CheckpointManager:
         fallback: bool = False,
         **args: Unpack[LoadArgs],
     ) -> tuple[T, int | None]:
-        """The latest step's tree and number, or `(init() if init else like, None)` if none was ever committed.
+        """The latest step's tree and number, or `(init() if init else like, None)` if none ever committed.
 
         A damaged latest step raises `CorruptCheckpointError`, which names the last good one. `fallback=True`
         takes that one with a warning, and lets `save` replace the damaged steps. `args` are those of `load`.
@@ -175,9 +172,7 @@ class CheckpointManager:
         found = resuming.resume(self._store, read, fallback, options)
         if options.collective == self._options.collective:
             self._seen = {*(self._seen or ()), *found.existing}
-            self._damaged.update(found.damaged)
-        for number in found.damaged:
-            self._keeper.doubt(number)
+        self._keeper.damaged.update(found.damaged)
         return (found.tree, found.step) if found.step is not None else (init() if init else like, None)
 
     @overload
@@ -229,7 +224,7 @@ class CheckpointManager:
         return lookup.metrics(self._store, step_number(step))[1]
 
     def set_metrics(self, step: SupportsIndex, metrics: Mapping[str, Any]) -> None:
-        """Add to a step's metrics, replacing those of the same name. Another program's retention sees them."""
+        """Add to a step's metrics, replacing those of the same name. The trainer's retention sees them."""
         self._settle()
         lookup.update_metrics(self._store, step_number(step), plain_metrics(metrics))
 
@@ -248,7 +243,8 @@ class CheckpointManager:
         if not found.ours:
             what = "a symbolic link" if found.format == "jaxckpt" else f"in the {found.format} format"
             raise CheckpointError(
-                f"{printable(at(found.name))} is {what}, and jaxckpt deletes only what it wrote. Remove it yourself."
+                f"{printable(at(found.name))} is {what}, and jaxckpt deletes only what it wrote.\n"
+                "Remove it with another tool."
             )
         if not cleaning.delete_step(self._store, number):
             _log.warning("Step %d is deleted, but some files stay in %s.", number, printable(at(found.name)))
@@ -306,7 +302,7 @@ class CheckpointManager:
         if alone and self._pending and self._pending.handle.done():
             self._collect()
         answer = self._answer
-        # Alone, a "no" can be thought over. With others, a step must count once however often it is asked about.
+        # Alone, a "no" can be thought over. With others, a step counts once however often it is asked.
         if answer is None or answer.step != number or (answer.used if use else alone and not answer.due):
             if not alone:
                 Notices.poll()
@@ -321,7 +317,8 @@ class CheckpointManager:
         if plain and name is not None and name not in plain and not self._warned:
             self._warned = True
             _log.warning(
-                "best_by is %r, but a step has only the metrics %s. It cannot be best until set_metrics adds that.",
+                "best_by is %r, but a step has only the metrics %s. It cannot be best until "
+                "set_metrics adds that one.",
                 name,
                 list(plain),
             )

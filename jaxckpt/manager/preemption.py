@@ -22,7 +22,7 @@ class Notices:
 
     @classmethod
     def poll(cls) -> None:
-        """With several processes: each calls this once for each step, and it notices on all at the same one."""
+        """Each of several processes calls this once for each step, and all notice at the same one."""
         from jaxckpt.devices.jax_internals import reached_preemption_point
 
         if reached_preemption_point(next(cls._polls)):
@@ -30,7 +30,7 @@ class Notices:
 
 
 def listen() -> Callable[[], None]:
-    """Count each SIGTERM, and pass it on to the program's own handler. Returns the function that stops this."""
+    """Count each SIGTERM, and pass it on to the program's handler. Returns a function that stops this."""
     previous = signal.getsignal(signal.SIGTERM)
     # With several processes JAX has a handler of its own, which one in Python would displace.
     if threading.current_thread() is not threading.main_thread() or process(Options())[1] > 1:

@@ -13,7 +13,7 @@ from jaxckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.format.manifest import attempt_of
 from jaxckpt.manager.metrics import decode_metrics
-from jaxckpt.sources.names import ORBAX_STEP, format_of, step_of
+from jaxckpt.sources.names import ORBAX_STEP, ORBAX_TREE, format_of, step_of
 from jaxckpt.storage.base import Store
 from jaxckpt.text import printable
 
@@ -70,9 +70,9 @@ def metrics_file(attempt: str) -> str:
     return f"metrics-{attempt}.json"
 
 
-def list_steps(store: Store) -> dict[int, Step]:
+def list_steps(store: Store, above: int = -1) -> dict[int, Step]:
     """The committed steps in ascending order, but for those that have lost their manifest."""
-    return {number: step for number, step in steps_of(scan(store)).items() if not step.lost}
+    return {number: step for number, step in steps_of(scan(store, above)).items() if not step.lost}
 
 
 def list_leftovers(store: Store) -> dict[str, Leftovers]:
@@ -87,8 +87,17 @@ def steps_of(folders: Sequence[Folder]) -> dict[int, Step]:
     return {step.number: step for step in steps}
 
 
-def scan(store: Store) -> list[Folder]:
+def scan(store: Store, above: int = -1) -> list[Folder]:
     """Every entry that is named like a step. A missing directory is empty, and an unreadable one raises."""
+    earlier: list[Folder] = []
+    folders = _scan(store, above)
+    # A live run can commit one step and delete another while it is listed, so "none" has to be seen twice.
+    while folders != earlier and not any(folder.step for folder in folders):
+        earlier, folders = folders, _scan(store, above)
+    return folders
+
+
+def _scan(store: Store, above: int) -> list[Folder]:
     # A bucket lists everything in one go. On a disk, folders that are not steps may be closed to this user.
     names = store.list(depth=1 if is_local(store) else 3)
     _refuse_other_places(store, names)
@@ -98,7 +107,7 @@ def scan(store: Store) -> list[Folder]:
         entries.setdefault(entry + slash, []).extend([below] if below else [])
     folders = []
     for entry, inside in entries.items():
-        if (number := step_of(entry)) is None:
+        if (number := step_of(entry)) is None or number <= above:
             continue
         name = entry.rstrip("/")
         if entry != name:
@@ -197,7 +206,7 @@ def _refuse_other_places(store: Store, names: Sequence[str] | None) -> None:
     at = printable(store.url)
     if names is None:
         raise StorageError(f"{at} cannot be listed, so its steps are not known. Load a step by its number.")
-    if layout.MANIFEST in names or ORBAX_STEP in names:
+    if {layout.MANIFEST, ORBAX_STEP, ORBAX_TREE}.intersection(names):
         raise CheckpointError(
             f"{at} is one checkpoint, not a run. Pass the folder above it, or use jaxckpt.load."
         )

@@ -32,7 +32,9 @@ def watch(
         while backlog:  # retention may have taken some since they were listed
             if lookup.find(store, number := backlog.pop()):
                 return number, True
-        backlog.extend(number for number in reversed(run.list_steps(store)) if number > last)
+        if newest := list(run.list_steps(store, last))[-1:]:
+            # That listing may have passed an earlier step just before it committed.
+            backlog.extend(number for number in reversed(run.list_steps(store, last)) if number <= newest[0])
         if backlog:
             return backlog.pop(), True
         end = min(time.monotonic() + pause, deadline)

@@ -27,7 +27,7 @@ class Escort(Protocol):
     """Work around a background save, on the save's own thread, so that it too finishes at exit."""
 
     def before(self, check: Callable[[], None]) -> None:
-        """On process 0, before anything is written. `check` shows progress, and raises if the save should stop."""
+        """On process 0, before anything is written. `check` is `Team.check`."""
 
     def begun(self, attempt: str) -> None:
         """On process 0, once the attempt has its id. A failure here or in `before` fails the save."""
@@ -51,7 +51,7 @@ def save(
 
         jaxckpt.save("runs/gpt/final", {"params": params, "opt": opt_state, "step": 400})
 
-    With several processes, each makes the same call. If the save fails, whatever was at `path` is still there.
+    With several processes, each makes the same call. If the save fails, what was at `path` is still there.
 
     Args:
         path: A folder, or a `file://`, `s3://` or `gs://` URL.
@@ -82,9 +82,9 @@ def save_async(
         state = train_step(state, batch)  # may donate `state`
         handle.wait()
 
-    Once it returns, any array may be donated, deleted or overwritten. It blocks while it writes what does not fit
-    in `Options.memory_limit`. A tree that cannot be saved raises here, and any other failure in `wait`. A pending
-    save finishes before the interpreter exits.
+    Once it returns, any array may be donated, deleted or overwritten. It blocks while it writes what does
+    not fit in `Options.memory_limit`. A tree that cannot be saved raises here, and any other failure in
+    `wait`. A pending save finishes before the interpreter exits.
     """
     return start_save(path, tree, overwrite, metadata, or_default(options))
 

@@ -1,0 +1,164 @@
+"""Three processes under `jax.distributed`."""
+
+import contextlib
+import itertools
+import os
+import signal
+import time
+from datetime import timedelta
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jaxckpt
+from jaxckpt import CheckpointManager, Options, PerProcess
+from jaxckpt.manager import together
+from tests.cluster import Cluster
+from tests.manager.runs import entries, failing_commits, flip_a_bit
+from tests.servers import BUCKET, s3_environment
+
+OPTIONS = Options(timeout=30)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(3) as cluster:
+        yield cluster
+
+
+def state(step):
+    sharding = NamedSharding(Mesh(np.array(jax.devices()), "x"), PartitionSpec("x"))
+    x = jax.make_array_from_callback((6,), sharding, lambda index: np.full(2, step, np.int32))
+    return {"x": x, "reader": PerProcess(10 * step + jax.process_index())}
+
+
+def held_here(tree):
+    return int(tree["x"].addressable_shards[0].data[0]), tree["reader"].value
+
+
+def train(directory, stop, environment=()):
+    os.environ.update(environment)
+    with CheckpointManager(directory, save_every=2, keep_best=1, best_by="loss", options=OPTIONS) as manager:
+        tree, last = manager.resume(state(0))
+        for step in range((last or 0) + 1, stop + 1):
+            manager.save(step, state(step), metrics={"loss": step + jax.process_index()})
+            if jax.process_index() == 0 and manager.should_save(step):  # logging, which must not hang
+                assert (manager.steps()[-1], manager.metrics(step)) == (step, {"loss": step})
+                assert (manager.latest_step(), manager.best_step()) == (step, 2)
+        with pytest.raises(jaxckpt.CheckpointExistsError):
+            manager.save(stop, state(0))
+        return last, held_here(tree), manager.steps(), held_here(manager.load("best", state(0)))
+
+
+@pytest.mark.parametrize("storage", ["disk", "s3"])
+def test_all_save_and_resume_the_same_steps(cluster, tmp_path, storage, request):
+    where, environment = tmp_path, {}
+    if storage == "s3":
+        where, environment = (
+            f"s3://{BUCKET}/{tmp_path.name}",
+            s3_environment(request.getfixturevalue("minio")),
+        )
+    assert cluster.run(train, where, 4, environment) == [
+        (None, (0, i), [2, 4], (2, 20 + i)) for i in range(3)
+    ]
+    assert cluster.run(train, where, 6) == [(4, (4, 40 + i), [2, 6], (2, 20 + i)) for i in range(3)]
+
+
+def train_by_a_clock_of_its_own(directory):
+    now, real, trips = [0.0], (time.monotonic, together.join), []
+    time.monotonic = lambda: now[0]
+    manager = CheckpointManager(directory, save_every=timedelta(seconds=10), options=OPTIONS)
+    time.monotonic, together.join = real[0], lambda *args: trips.append(1) or real[1](*args)
+    try:
+        taken = []
+        for step in range(1, 3500):
+            now[0] += [0.01, 1.0, 0.0][jax.process_index()]
+            due = manager.should_save(step)
+            assert manager.save(step, state(step) if due else None) == due
+            taken += [step] * due
+        manager.close()
+    finally:
+        together.join = real[1]
+    return taken, len(trips)
+
+
+def test_process_zero_keeps_the_time_with_few_round_trips(cluster, tmp_path):
+    first, *others = cluster.run(train_by_a_clock_of_its_own, tmp_path)
+    assert others == [first, first]
+    taken, trips = first
+    assert [round(step, -3) for step in taken] == [1000, 2000, 3000]
+    assert trips < 40
+
+
+def save_two(directory):
+    with CheckpointManager(directory, options=OPTIONS) as manager:
+        manager.save(1, state(1))
+        manager.save(2, state(2))
+
+
+def resume(directory, fallback=False, mismatch_on=None):
+    like = state(0) | ({"extra": 1} if jax.process_index() == mismatch_on else {})
+    tree, step = CheckpointManager(directory, options=OPTIONS).resume(like, fallback=fallback)
+    return step, held_here(tree)
+
+
+def test_all_fall_back_though_only_one_reads_the_damage(cluster, tmp_path):
+    cluster.run(save_two, tmp_path)
+    errors = cluster.outcomes(resume, tmp_path, mismatch_on=1)
+    assert [type(error).__name__ for error in errors] == [
+        "CoordinationError",
+        "MismatchError",
+        "CoordinationError",
+    ]
+    flip_a_bit(tmp_path / "2", "2-*")
+    for error in cluster.outcomes(resume, tmp_path):
+        assert isinstance(error, jaxckpt.CorruptCheckpointError)
+        assert "On process 2" in str(error) and "last good step is 1" in str(error)
+    assert cluster.run(resume, tmp_path, fallback=True) == [(1, (1, 10 + i)) for i in range(3)]
+
+
+def fail_once(directory):
+    raised = []
+    with CheckpointManager(directory, save_every=2, options=OPTIONS) as manager:
+        for step in range(7):
+            with failing_commits() if step == 2 else contextlib.nullcontext():
+                try:
+                    manager.save(step, state(step))
+                except jaxckpt.CheckpointError as error:
+                    raised.append((step, "on fire" in str(error)))
+                if jax.process_index() == 0:
+                    manager.steps()
+    return raised, manager.steps()
+
+
+def test_a_failure_is_raised_on_all_at_the_same_step(cluster, tmp_path):
+    assert cluster.run(fail_once, tmp_path) == [([(4, True)], [0, 6])] * 3
+
+
+def follow(directory):
+    return list(CheckpointManager(directory, options=OPTIONS).watch(0.1 if jax.process_index() == 0 else 0))
+
+
+def test_all_watch_the_same_steps(cluster, tmp_path):
+    cluster.run(save_two, tmp_path)
+    assert cluster.run(follow, tmp_path) == [[1, 2]] * 3
+
+
+def train_until_preempted(directory):
+    with CheckpointManager(directory, save_every=10**9, options=OPTIONS) as manager:
+        for step in itertools.count(7, 7):
+            if step == 35 and jax.process_index() == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.002 * (1 + jax.process_index()))  # training, at unequal speeds
+            manager.save(step, state(step))
+            if manager.preempted:
+                return step
+
+
+def test_sigterm_to_one_stops_all_at_the_same_step(cluster, tmp_path):
+    steps = cluster.run(train_until_preempted, tmp_path)
+    assert steps == [steps[0]] * 3
+    assert entries(tmp_path) == [str(steps[0])]
+    assert [step for step, _ in cluster.run(resume, tmp_path)] == steps

@@ -1,0 +1,222 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxckpt
+from jaxckpt import CheckpointManager, CheckpointNotFoundError, CorruptCheckpointError, StorageError
+from jaxckpt.format import layout
+from jaxckpt.manager import run
+from tests.manager.runs import (
+    PATIENCE,
+    entries,
+    fill,
+    flip_a_bit,
+    held_commits,
+    intercepted,
+    snapshot,
+    tree,
+    value,
+)
+
+SAMPLES = Path(__file__).parent.parent / "sources/samples/orbax"
+DAMAGE = {
+    "flipped bit": flip_a_bit,
+    "cut manifest": lambda step: os.truncate(step / layout.MANIFEST, 20),
+    "lost manifest": lambda step: (step / layout.MANIFEST).unlink(),
+    "lost data": lambda step: shutil.rmtree(next(step.glob("data-*"))),
+}
+
+
+@pytest.fixture(params=DAMAGE)
+def damage(request):
+    return DAMAGE[request.param]
+
+
+def test_damage_raises_and_names_the_last_good_step(tmp_path, damage, caplog):
+    manager = fill(tmp_path, [1, 2, 3])
+    damage(tmp_path / "3"), damage(tmp_path / "2")
+    with pytest.raises(
+        CorruptCheckpointError, match=r"(?s)3, is damaged.*last good step is 1.*fallback=True"
+    ):
+        manager.resume(tree(0))
+    with pytest.raises(CorruptCheckpointError):
+        manager.load("latest")
+    state, step = manager.resume(tree(0), fallback=True)
+    assert (value(state), step) == (1, 1)
+    assert "Resuming from step 1" in caplog.text
+
+
+def test_damage_is_never_taken_for_a_new_run(tmp_path, damage):
+    manager = fill(tmp_path, [1])
+    damage(tmp_path / "1")
+    for fallback in (False, True):
+        with pytest.raises(CorruptCheckpointError, match="No earlier step loads"):
+            manager.resume(tree(0), fallback=fallback)
+    with pytest.raises(jaxckpt.CheckpointExistsError):
+        fill(tmp_path, [1])
+    manager.delete(1)
+    assert entries(tmp_path) == []
+
+
+def test_after_a_fallback_damaged_steps_displace_nothing_and_are_replaced(tmp_path, damage):
+    fill(tmp_path, [10, 20])
+    damage(tmp_path / "20")
+    with CheckpointManager(tmp_path, keep_last=2) as manager:
+        manager.resume(tree(0), fallback=True)
+        manager.save(15, tree(15))
+        manager.wait()
+        assert entries(tmp_path) == ["10", "15", "20"]
+        manager.save(20, tree(21))
+        assert (manager.steps(), value(manager.load(20))) == ([15, 20], 21)
+    assert len(entries(tmp_path / "20")) == 2
+
+
+def test_a_first_save_that_was_cut_short_is_a_new_run(tmp_path):
+    with CheckpointManager(tmp_path / "live") as manager, held_commits() as arrived:
+        manager.save(1, tree(1), metrics={"loss": 1})
+        assert arrived.wait(PATIENCE)
+        shutil.copytree(tmp_path / "live", tmp_path / "crashed")
+    assert CheckpointManager(tmp_path / "crashed").resume("like") == ("like", None)
+
+
+def test_a_mismatch_is_no_reason_to_fall_back(tmp_path):
+    with CheckpointManager(tmp_path) as manager:
+        manager.save(1, {"y": 1})
+        manager.save(2, tree(2))
+        with pytest.raises(jaxckpt.MismatchError):
+            manager.resume({"y": 0}, fallback=True)
+        assert value({"x": manager.resume({"y": np.zeros(4)}, rename={"x": "y"}, cast=True)[0]["y"]}) == 2
+
+
+@pytest.mark.parametrize(("method", "key"), [("list", "1"), ("read", layout.MANIFEST)])
+def test_resume_follows_a_live_run_that_deletes_the_step_it_found(tmp_path, method, key):
+    manager, once = fill(tmp_path, [1]), [True]
+
+    def move_on(store, found):
+        if found == key and once and once.pop():
+            fill(tmp_path, [2], keep_last=1)
+
+    with intercepted(method, move_on):
+        assert manager.resume(tree(0))[1] == 2
+
+
+def test_a_step_deleted_under_a_reader_is_not_found(tmp_path):
+    manager = fill(tmp_path, [1])
+    with pytest.raises(CheckpointNotFoundError, match="deleted"):
+        manager.load(1, rename=lambda path: (manager.steps() and manager.delete(1)) or path)
+
+
+def every_question(manager):
+    return [manager.steps, manager.latest_step, lambda: manager.resume(None), lambda: list(manager.watch(0))]
+
+
+def test_a_place_that_cannot_hold_a_run_is_not_an_empty_one(tmp_path):
+    (tmp_path / "file").write_text("")
+    (tmp_path / "unmounted").symlink_to(tmp_path / "nowhere")
+    jaxckpt.save(tmp_path / "one", tree(1))
+    for name, text in [("file", "a file"), ("unmounted/run", "link to nothing"), ("one", "one checkpoint")]:
+        for question in every_question(CheckpointManager(tmp_path / name)):
+            with pytest.raises(jaxckpt.CheckpointError, match=text):
+                question()
+
+
+@pytest.mark.parametrize("closed", ["", "1", "lost+found"])
+def test_an_unreadable_directory_raises(tmp_path, monkeypatch, closed):
+    manager, scandir = fill(tmp_path, [1]), os.scandir
+    (tmp_path / "lost+found").mkdir()
+
+    def refusing(path):  # permissions do not stop root
+        if Path(path) == tmp_path / closed:
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    if closed == "lost+found":
+        assert manager.steps() == [1]
+        return
+    for question in every_question(manager):
+        with pytest.raises(StorageError, match="Permission denied"):
+            question()
+
+
+def test_a_bucket_that_refuses_is_not_an_empty_run(s3):
+    s3.proxy.inject(403)
+    for question in every_question(CheckpointManager(s3.url)):
+        with pytest.raises(StorageError):
+            question()
+
+
+def test_a_web_server_gives_steps_by_number_only(web):
+    fill(web.files.root / "a run", [1])
+    manager = CheckpointManager(f"{web.url}/a%20run/")
+    assert value(manager.load(1)) == 1
+    with pytest.raises(StorageError, match="cannot be listed"):
+        manager.resume(None)
+
+
+@pytest.fixture
+def in_memory():
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
+        yield Path(folder)
+
+
+def test_listing_ten_thousand_steps_reads_no_file(in_memory):
+    data = layout.data_folder(layout.new_attempt())
+    for step in range(10_000):
+        os.makedirs(f"{in_memory}/{step}/{data}")
+        os.close(os.open(f"{in_memory}/{step}/{layout.MANIFEST}", os.O_CREAT))
+    (in_memory / "77" / run.metrics_file(data[5:])).write_text('{"loss": 1}')
+    manager, read = CheckpointManager(in_memory, best_by="loss"), []
+    with intercepted("read", lambda _, key: read.append(key)):
+        assert (manager.steps(), read) == (list(range(10_000)), [])
+        assert manager.best_step() == 77
+    assert all("/metrics-" in key for key in read)
+
+
+@pytest.mark.parametrize("naming", [{}, {"step_prefix": "checkpoint", "step_format_fixed_length": 4}])
+def test_a_run_begun_with_orbax_goes_on_and_keeps_its_steps(tmp_path, naming):
+    import orbax.checkpoint as ocp
+
+    options = ocp.CheckpointManagerOptions(best_fn=lambda m: m["loss"], best_mode="min", **naming)
+    with ocp.CheckpointManager(tmp_path, options=options) as theirs:
+        for step, loss in ((1, 0.1), (2, 0.5)):
+            theirs.save(step, args=ocp.args.StandardSave({"x": jnp.full(4, step)}), metrics={"loss": loss})
+    (tmp_path / "9.orbax-checkpoint-tmp").mkdir()
+    (tmp_path / "8").mkdir()
+    (tmp_path / "8/_CHECKPOINT_METADATA").write_text('{"commit_timestamp_nsecs": null}')
+    before = snapshot(tmp_path)
+
+    with CheckpointManager(tmp_path, keep_best=1, best_by="loss") as manager:
+        state, step = manager.resume({"x": jnp.zeros(4, jnp.int32)})
+        assert (value(state), step, manager.metrics(2)) == (2, 2, {"loss": 0.5})
+        with pytest.raises(jaxckpt.CheckpointExistsError):
+            manager.save(2, state)
+        manager.save(2, tree(22), overwrite=True)
+        assert value(manager.load(2)) == 22
+        for step in (3, 4):
+            manager.save(step, tree(step), metrics={"loss": 0.3})
+        assert (manager.steps(), value(manager.load("best")), value(manager.load(2))) == ([1, 2, 4], 1, 2)
+        with pytest.raises(jaxckpt.CheckpointError, match="orbax format"):
+            manager.delete(1)
+        manager.set_metrics(2, {"accuracy": 1})
+        assert manager.metrics(2) == {"loss": 0.5, "accuracy": 1}
+    assert before.items() <= snapshot(tmp_path).items()
+
+
+@pytest.mark.parametrize("sample", ["0.5.3_mgr", "0.6.4_mgr"])
+def test_runs_of_older_orbax_releases_resume(sample):
+    manager = CheckpointManager(SAMPLES / sample, best_by="l")
+    assert (manager.resume(None)[1], manager.metrics(3), manager.best_step()) == (3, {"l": 1.0}, 3)
+
+
+def test_flaxs_numbered_files_are_steps(tmp_path):
+    from flax import serialization
+
+    (tmp_path / "checkpoint_5").write_bytes(serialization.to_bytes(tree(5)))
+    state, step = CheckpointManager(tmp_path).resume(tree(0))
+    assert (value(state), step, fill(tmp_path, [6, 7], keep_last=1).steps()) == (5, 5, [5, 7])
