@@ -4,6 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard native/*)
 
+CONDA = $(or $(shell command -v micromamba || command -v mamba || command -v conda),\
+  $(error $@ comes from conda-forge, so install micromamba, mamba or conda first))
+conda-forge = "$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/.tools/$1" --override-channels -c conda-forge $2
+
 .PHONY: demo test lint soak bench minio clean
 
 demo: $(VENV)/installed-examples
@@ -27,9 +31,10 @@ bench: $(VENV)/installed-test
 minio: .tools/minio/bin/minio
 
 .tools/minio/bin/minio:
-	@conda=$$(command -v micromamba || command -v mamba || command -v conda) || \
-	  { echo "MinIO comes from conda-forge: install micromamba, mamba or conda first." >&2; exit 1; }; \
-	"$$conda" create --yes --quiet --prefix "$(CURDIR)/.tools/minio" --override-channels -c conda-forge minio-server
+	$(call conda-forge,minio,minio-server)
+
+.tools/python%/bin/python:
+	$(call conda-forge,python$*,python=$*)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info jaxckpt/_native*.so
