@@ -51,7 +51,7 @@ def test_an_nnx_model_optimizer_and_token_count_resume_bit_for_bit(tmp_path):
 
     def train(directory, stop):
         with CheckpointManager(directory, save_every=2, keep_best=1, best_by="loss") as manager:
-            state, last = manager.resume(nnx.eval_shape(init), init=init)
+            state, last = manager.resume(nnx.eval_shape(init) | {"tokens": 0}, init=init)
             for step in range((last or 0) + 1, stop + 1):
                 loss = train_step(state["model"], state["optimizer"], np.full((2, 4), step, np.float32))
                 state["tokens"] += 8
