@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -14,29 +14,41 @@ UNCOPIED_SHARE = 8
 
 
 class Allowance:
-    """A count of bytes in use, shared between threads."""
+    """A count of bytes in use, shared between threads.
+
+    It knows what each `holder` has, so that Ctrl-C between two steps cannot make the caller lose count.
+    """
 
     def __init__(self) -> None:
         self.used = 0
-        self._changed = threading.Condition()
+        self._held: dict[Hashable, int] = {}
+        self._lock = threading.Lock()  # entered directly, since Ctrl-C can leave a Condition locked
+        self._changed = threading.Condition(self._lock)
 
-    def try_take(self, nbytes: int, limit: int) -> bool:
-        with self._changed:
+    def try_take(self, nbytes: int, limit: int, holder: Hashable = None) -> bool:
+        with self._lock:
             fits = self.used + nbytes <= limit
             if fits:
-                self.used += nbytes
+                self._add(nbytes, holder)
             return fits
 
-    def take(self, nbytes: int, limit: int) -> None:
+    def take(self, nbytes: int, limit: int, holder: Hashable = None) -> None:
         """Wait for room. Something larger than the limit gets its turn when nothing else is in use."""
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: not self.used or self.used + nbytes <= limit)
-            self.used += nbytes
+            self._add(nbytes, holder)
 
-    def give(self, nbytes: int) -> None:
-        with self._changed:
-            self.used -= nbytes
+    def give(self, nbytes: int | None = None, holder: Hashable = None) -> None:
+        """Give back `nbytes`, or all that `holder` has."""
+        with self._lock:
+            self._add(-(self._held.get(holder, 0) if nbytes is None else nbytes), holder)
             self._changed.notify_all()
+
+    def _add(self, nbytes: int, holder: Hashable) -> None:
+        held = self._held[holder] = self._held.get(holder, 0) + nbytes
+        self.used += nbytes
+        if not held:
+            del self._held[holder]
 
 
 def batched(items: Iterable[T], cost: Callable[[T], int], most: int) -> Iterator[tuple[list[T], int]]:
@@ -66,26 +78,23 @@ def stream(
     `start` begins a batch and returns the function that waits for it and lets go of its buffers.
     """
     flying: deque[tuple[Callable[[], None], int]] = deque()
-    held = 0
+    holder = object()
 
     def land() -> None:
-        nonlocal held
         finish, price = flying.popleft()
         finish()
         del finish
-        allowance.give(price)
-        held -= price
+        allowance.give(price, holder)
 
     try:
         for batch, price in batched(items, cost, min(window // 4, 2**24)):
-            while flying and not allowance.try_take(price, window):
+            while flying and not allowance.try_take(price, window, holder):
                 land()
             if not flying:
-                allowance.take(price, window)
-            held += price
+                allowance.take(price, window, holder)
             flying.append((start(batch), price))
             batch.clear()
         while flying:
             land()
     finally:
-        allowance.give(held)
+        allowance.give(holder=holder)

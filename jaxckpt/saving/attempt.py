@@ -50,7 +50,7 @@ class Attempt:
         if options.compression:
             workers = Workers(options.threads or min(usable_cores(), 32))
             self._compressors = self._threads.enter_context(contextlib.closing(workers))
-        self._turn = Turn(store.url)
+        self.turn = Turn(store.url)
 
     @property
     def total(self) -> int:
@@ -71,7 +71,11 @@ class Attempt:
             if cause and isinstance(error, Exception) and str(cause) != str(error):
                 raise cause from error
             raise
-        self._close()
+        try:
+            self._close()
+        except KeyboardInterrupt:  # the rest must still be let go, or later saves would wait for ever
+            self._close()
+            raise
         return nbytes
 
     def abandon(self, error: BaseException) -> None:
@@ -87,7 +91,7 @@ class Attempt:
     def _run(self) -> int:
         contents, team, store = self.contents, self.team, self.store
         compressed = self._compressors is not None
-        self._turn.wait(team.poll)
+        self.turn.wait(team.poll)
         if team.count > 1:
             check_agreement(team, contents, store.url, self._overwrite, self.options)
         attempt = self._id = team.agree(None, lambda _: self._begin())
@@ -161,7 +165,7 @@ class Attempt:
     def _close(self) -> None:
         self._threads.close()
         self.team.close()
-        self._turn.end()
+        self.turn.end()
         self._headway.end()
         for array in self.contents.arrays:
             snapshot.release(array)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from jaxckpt.errors import CheckpointError
 from jaxckpt.text import printable
 
 _log = logging.getLogger("jaxckpt")
@@ -67,6 +69,7 @@ class SaveHandle:
 
     def __init__(self, outcome: Outcome, bar: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
         self._outcome, self._bar = outcome, bar
+        self._process = os.getpid()
         weakref.finalize(self, outcome.abandon)  # also runs at exit, once the save's thread has ended
 
     def done(self) -> bool:
@@ -80,6 +83,11 @@ class SaveHandle:
         """
         outcome = self._outcome
         if not self.done():
+            if os.getpid() != self._process:
+                raise CheckpointError(
+                    f"The save to {printable(outcome.url)} began before a fork, and goes on only in the "
+                    "parent. Wait for it there."
+                )
             with self._bar():
                 if not outcome.ended.wait(timeout):
                     raise TimeoutError(

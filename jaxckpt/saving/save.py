@@ -128,21 +128,22 @@ def start_save(
 
     thread = threading.Thread(target=run, name="jaxckpt save", daemon=False)  # so that exit waits for it
     try:
+        attempt.turn.join()
         complete = take_snapshot(attempt.contents, memory.memory_limit(attempt.options) - 2 * attempt.window)
         thread.start()
         if not complete:
             with _bar(attempt):
                 attempt.released.wait()
+        blocked = time.perf_counter() - began
+        returned.set()
     except BaseException as error:
         outcome.collected = True
         if thread.ident is None:
             attempt.abandon(error)
         else:
             attempt.team.cancel()
-        raise
-    finally:
-        blocked = time.perf_counter() - began
         returned.set()
+        raise
     return handle
 
 

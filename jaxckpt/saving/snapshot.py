@@ -37,10 +37,11 @@ def take_snapshot(contents: Contents, room: int) -> bool:
         nbytes = len(needed.shards) * array.grid.shard_bytes
         in_part = array.supply.copies and array.info.kind == "jax" and needed.nbytes < nbytes
         nbytes = needed.nbytes if in_part else nbytes
-        if held.snapshots.try_take(nbytes, room) or not nbytes:
-            array.snapshot_bytes = nbytes
+        array.snapshot_bytes = nbytes  # first, so that `release` knows even if Ctrl-C comes next
+        if held.snapshots.try_take(nbytes, room, id(array)) or not nbytes:
             array.supply.detach(needed.shards, needed.chunks if in_part else None)
         else:
+            array.snapshot_bytes = None
             complete = False
     return complete
 
@@ -48,5 +49,5 @@ def take_snapshot(contents: Contents, room: int) -> bool:
 def release(array: Array) -> None:
     array.supply = None
     if array.snapshot_bytes:
-        held.snapshots.give(array.snapshot_bytes)
+        held.snapshots.give(holder=id(array))
         array.snapshot_bytes = 0

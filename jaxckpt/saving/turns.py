@@ -8,37 +8,44 @@ from collections.abc import Callable
 
 
 class Turn:
-    """A place in the line for one path. It must be ended, whether or not it was waited for."""
+    """A place in the line for one path. Once joined it must be ended, whether or not it was waited for."""
 
     def __init__(self, url: str) -> None:
         self._url = url
-        with _Lines.changed:
-            _Lines.waiting.setdefault(url, []).append(self)
+
+    def join(self) -> None:
+        """Apart from making the turn, so that the caller can be ready to end it before Ctrl-C comes."""
+        with _Lines.lock:
+            line = _Lines.waiting.get(self._url, [])
+            if self not in line:
+                _Lines.waiting[self._url] = [*line, self]
 
     def wait(self, check: Callable[[], None]) -> None:
+        self.join()
         while True:
-            with _Lines.changed:
+            with _Lines.lock:
                 if _Lines.changed.wait_for(lambda: _Lines.waiting[self._url][0] is self, 0.1):
                     return
             check()
 
     def end(self) -> None:
-        with _Lines.changed:
-            line = _Lines.waiting.get(self._url, [])
-            if self in line:
-                line.remove(self)
-                if not line:
-                    del _Lines.waiting[self._url]
-                _Lines.changed.notify_all()
+        with _Lines.lock:
+            if line := [turn for turn in _Lines.waiting.get(self._url, []) if turn is not self]:
+                _Lines.waiting[self._url] = line
+            else:
+                _Lines.waiting.pop(self._url, None)
+            _Lines.changed.notify_all()
 
 
 class _Lines:
+    lock: threading.Lock  # entered directly, since Ctrl-C can leave a Condition locked
     changed: threading.Condition
     waiting: dict[str, list[Turn]]
 
     @classmethod
     def reset(cls) -> None:
-        cls.changed, cls.waiting = threading.Condition(), {}
+        cls.lock = threading.Lock()
+        cls.changed, cls.waiting = threading.Condition(cls.lock), {}
 
 
 _Lines.reset()
