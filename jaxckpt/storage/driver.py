@@ -16,12 +16,13 @@ from jaxckpt.errors import StorageError
 from jaxckpt.format.checksums import BLOCK
 from jaxckpt.options import Options
 from jaxckpt.storage.base import Bytes, Store
-from jaxckpt.storage.failures import storage_error
+from jaxckpt.storage.failures import failure, storage_error
 from jaxckpt.workers import usable_cores
 
 _IN_PLACE_FROM = 2 * 2**20  # below this, copying a file's bytes costs less than opening an array on them
 _PLAIN_BYTES = {"dtype": "|u1", "compressor": None, "fill_value": None, "order": "C", "filters": None}
 _copying = threading.Lock()
+_user: int | None = None  # the process that has used tensorstore
 
 
 class Driver(Protocol):
@@ -42,6 +43,15 @@ class Driver(Protocol):
 
     def close(self) -> None:
         """Give up on the requests that can be abandoned."""
+
+
+def refuse_fork(where: str) -> None:
+    """Call before using tensorstore, which would abort a process forked from one that has used it."""
+    global _user
+    if _user not in (None, os.getpid()):
+        remedy = 'Start this process with multiprocessing\'s "spawn" method.'
+        raise failure(where, "open", "tensorstore cannot be used after a fork", remedy)
+    _user = os.getpid()
 
 
 def write_copy(kvstore: Any, key: str | bytes, parts: Sequence[Bytes | bytes]) -> Any:
@@ -68,7 +78,9 @@ class FileDriver:
 
     def __init__(self, store: Store, options: Options) -> None:
         self.threads = options.threads or min(max(2 * usable_cores(), 4), 16)
+        refuse_fork(store.url)
         self._store = store
+        self._real_root: str | None = None
         self._opening = threading.Lock()
 
     def get(self, key: str, start: int, stop: int) -> bytes | None:
@@ -140,9 +152,11 @@ class FileDriver:
         )
         return context, ts.KvStore.open({"driver": "file"}, context=context).result()
 
-    @functools.cached_property
+    @property
     def _root(self) -> str:
-        return os.path.realpath(self._store.url)  # tensorstore refuses ".."
+        # Python 3.11's cached_property has one lock for all instances, which a hung filesystem would hold.
+        self._real_root = self._real_root or os.path.realpath(self._store.url)  # tensorstore refuses ".."
+        return self._real_root
 
     def _path(self, key: str) -> bytes:
         return os.fsencode(os.path.join(self._root, key) if key else self._root)

@@ -15,7 +15,7 @@ from typing import Any
 from jaxckpt.errors import StorageError
 from jaxckpt.options import Options
 from jaxckpt.storage.base import Bytes, InDoubtError
-from jaxckpt.storage.driver import complaint, out_of_range, write_copy
+from jaxckpt.storage.driver import complaint, out_of_range, refuse_fork, write_copy
 from jaxckpt.storage.endpoints import THREADS, Endpoint, gcs_api
 from jaxckpt.storage.failures import failure
 
@@ -41,6 +41,7 @@ class Connection:
         self._kvstore: Any = None
 
     def kvstore(self) -> Any:
+        refuse_fork(self.url)
         with self._opening:
             if self._kvstore is None:
                 import tensorstore as ts
