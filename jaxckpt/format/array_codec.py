@@ -119,6 +119,10 @@ def _array(entry: Any, specs: list[Spec]) -> ArrayRecord:
     if zarr is not None and (len(zarr) > 1000 or not zarr_metadata.PATH.fullmatch(zarr)):
         raise ValueError(f"the Zarr path {zarr[:80]!r} is not a plain path inside the checkpoint")
     weak, big_endian = field(entry, "weak", bool, False), field(entry, "big_endian", bool, False)
+    if weak and (kind != "jax" or key_impl is not None):
+        raise ValueError("only a JAX array of numbers can be weak")
+    if big_endian and kind == "jax":
+        raise ValueError("a JAX array cannot be big-endian")
     return ArrayRecord(ArrayInfo(shape, dtype, kind, spec, weak, key_impl, big_endian), chunk_shape, zarr)
 
 

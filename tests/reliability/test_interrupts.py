@@ -1,0 +1,174 @@
+"""Ctrl-C at any point of a save, load or wait leaves nothing half visible, and nothing held."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+
+import jaxckpt
+from jaxckpt.saving import snapshot, turns
+from tests.reliability import checker
+from tests.reliability.checker import counts, options, rebuild, some, state
+from tests.reliability.scenarios import OVERWRITE, PLACE
+from tests.reliability.victim import Action, Fault, Op, release, wait_for_stall
+
+PACKAGE = os.path.dirname(jaxckpt.__file__)
+
+
+def save(path, settings):
+    jaxckpt.save(path, state(1), overwrite=True, options=settings)
+
+
+def save_and_wait(path, settings):
+    jaxckpt.save_async(path, state(1), overwrite=True, options=settings).wait()
+
+
+def save_blocked(path, settings):
+    """`w` does not fit the limit, so `save_async` blocks while it is written."""
+    save_and_wait(path, options(settings.engine, threads=1, memory_limit=2**17))
+
+
+def load(path, settings):
+    jaxckpt.load(path, options=settings)
+
+
+@pytest.fixture(params=[save, save_and_wait, save_blocked, load], ids=lambda work: work.__name__)
+def work(request):
+    return request.param
+
+
+def assert_nothing_is_held(path, settings):
+    """In the process that was interrupted, and while the exception is still alive, as in a notebook."""
+    for thread in threading.enumerate():
+        if thread.name == "jaxckpt save" and thread.is_alive():
+            thread.join()
+    assert not turns._Lines.waiting, "later saves to this path would wait for ever"
+    assert (snapshot.held.snapshots.used, snapshot.held.windows.used) == (0, 0)
+
+
+def interrupt_at_point(work, path, settings, at):
+    """Raise KeyboardInterrupt at the `at`th place where Python could, and return how many places were met.
+
+    Python runs signal handlers on entering a function and after a call into C.
+    """
+    met, where = 0, None
+
+    def profile(frame, event, arg):
+        nonlocal met, where
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE):
+            met += 1
+            if met == at:
+                where = f"{event} in {frame.f_code.co_qualname}, line {frame.f_lineno}"
+                raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        work(path, settings)
+    except KeyboardInterrupt:
+        try:
+            assert_nothing_is_held(path, settings)
+        except AssertionError as error:
+            return met, f"{where}: {error}"
+    finally:
+        sys.setprofile(None)
+    return met, None
+
+
+def test_ctrl_c_at_any_point_of_the_code(victim, root, engine, work):
+    settings = options(engine, threads=1)
+    before = OVERWRITE.start(root, settings)
+    for _ in range(2):  # the second time, caches are warm
+        rebuild(root, before)
+        points, _ = victim.call(interrupt_at_point, work, root / PLACE, settings, 0)
+    problems = []
+    for at in some(range(1, points + 1), 12):
+        rebuild(root, before)
+        met, problem = victim.call(interrupt_at_point, work, root / PLACE, settings, at)
+        if problem:
+            problems.append(problem)
+            victim.renew()
+            victim.call(work, root / PLACE, settings)
+        assert checker.visible(root / PLACE) in (0, 1)
+        counts["interruptions"] += met >= at
+    assert not problems, "\n".join(problems)
+    victim.call(save, root / PLACE, settings)
+    checker.check(root / PLACE, {1})
+
+
+def interrupted(work, path, settings):
+    try:
+        work(path, settings)
+        time.sleep(10)  # the signal was sent, but not yet handled
+    except KeyboardInterrupt:
+        assert_nothing_is_held(path, settings)
+        return True
+    return False
+
+
+def test_a_real_sigint_at_any_file_operation(victim, root, engine, work):
+    settings = options(engine, threads=1)
+    before = OVERWRITE.start(root, settings)
+    clean = victim.run(work, root / PLACE, settings, watch=root)
+    for at in some(range(1, len(clean.events) + 1), 5):
+        rebuild(root, before)
+        run = victim.run(
+            interrupted, work, root / PLACE, settings, watch=root, fault=Fault(Action.INTERRUPT, at=at)
+        )
+        assert run.fired and run.returned()
+        checker.check(root / PLACE, {0, 1})
+        counts["interruptions"] += 1
+
+
+MANY = {f"w{n}": (16, 1024) for n in range(200)}
+
+
+def interrupt_a_stalled(name, path, settings):
+    """Press Ctrl-C while the storage hangs, and let the storage go on only once Python has noticed."""
+
+    def press():
+        wait_for_stall()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def notice(*_):
+        threading.Timer(0.1, release).start()
+        raise KeyboardInterrupt
+
+    tree, handle = state(1, MANY), None
+    before = signal.signal(signal.SIGINT, notice)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            if name == "wait":
+                handle = jaxckpt.save_async(path, tree, overwrite=True, options=settings)
+            threading.Thread(target=press).start()
+            if name == "load":
+                jaxckpt.load(path, options=settings)
+            elif name == "wait":
+                handle.wait()
+            else:
+                getattr(jaxckpt, name)(path, tree, overwrite=True, options=settings)
+        if handle:
+            handle.wait()
+        assert_nothing_is_held(path, settings)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("name", ["save", "save_async", "wait", "load"])
+def test_ctrl_c_is_noticed_while_storage_hangs_and_drops_the_rest_of_the_work(victim, root, engine, name):
+    jaxckpt.save(root, state(0, MANY), options=options(engine))
+    before = checker.contents(root)
+    settings = options(engine, threads=1, memory_limit=2**30 if name == "wait" else 2**20)
+    transfers = frozenset({Op.READ if name == "load" else Op.WRITE})
+    run = victim.run(
+        interrupt_a_stalled, name, root, settings, watch=root, fault=Fault(Action.STALL, transfers, at=5)
+    )
+    run.returned()
+    if name == "wait":  # only the wait was interrupted, and the save went on
+        checker.check(root, {1}, MANY)
+    else:
+        assert run.count(transfers) < len(MANY) / 2
+        assert checker.contents(root) == before
+    counts["interruptions"] += 1

@@ -1,0 +1,105 @@
+"""Loses power after every file operation, which a kill cannot do since it keeps the page cache."""
+
+import random
+
+import pytest
+
+import jaxckpt
+from tests.reliability.checker import SEED, SOAK, contents, counts, options, rebuild, some
+from tests.reliability.disk import Disk, replay
+from tests.reliability.scenarios import FIRST, OVERWRITE, PLACE, RETENTION
+from tests.reliability.victim import Op, notes_in
+
+
+def record(victim, root, scenario, engine):
+    settings = options(engine)
+    before = scenario.start(root, settings)
+    run = victim.run(scenario.act, root, settings, watch=root)
+    run.returned()
+    assert replay(before, run.events).intact() == contents(root), "some operation was not seen"
+    return before, run.events
+
+
+def outcomes(before, events, tries):
+    """Each distinct (contents, notes so far, last operation) that a loss of power could leave."""
+    disk, generator, found = Disk(before), random.Random(SEED), {}
+    for done, event in enumerate(events, 1):
+        if disk.apply(event) or event.op == Op.NOTE:
+            notes = notes_in(events[:done])
+            for image in disk.after_power_loss(generator, tries):
+                found.setdefault((frozenset(image.items()), frozenset(notes)), (image, notes, event))
+    return list(found.values())
+
+
+def telling(outcomes):
+    """One outcome for each state of the manifests, marks, metrics and the data that those manifests name.
+
+    The others differ only inside attempts that nothing names.
+    """
+    found = {}
+    for image, notes, event in outcomes:
+        manifests = b"".join(data for name, data in image.items() if name.endswith("manifest.msgpack"))
+        named = frozenset(
+            (name, data)
+            for name, data in image.items()
+            if "data-" not in name or name.partition("data-")[2][:24].encode() in manifests
+        )
+        found.setdefault((named, frozenset(notes)), (image, notes, event))
+    return list(found.values())
+
+
+def check_all(root, scenario, outcomes):
+    for image, notes, event in outcomes:
+        rebuild(root, image)
+        try:
+            scenario.check(root, notes)
+        except BaseException as error:
+            error.add_note(f"Power was lost after {event[:5]}, and left {sorted(image)}.")
+            raise
+
+
+def test_a_loss_of_power_at_any_point_keeps_every_promise(victim, root, engine, scenario):
+    possible = outcomes(*record(victim, root, scenario, engine), tries=3 if SOAK else 1)
+    chosen = possible if SOAK else telling(possible) + some(possible, 10)
+    check_all(root, scenario, chosen)
+    counts["losses of power"] += len(chosen)
+
+
+def assert_missed(root, scenario, before, events, dropped):
+    assert dropped
+    rest = [event for number, event in enumerate(events) if number not in dropped]
+    with pytest.raises((AssertionError, jaxckpt.CheckpointError)):
+        check_all(root, scenario, reversed(telling(outcomes(before, rest, tries=0))))
+    counts["syncs whose removal was caught"] += 1
+
+
+def syncs(events, path, start=0, stop=None):
+    return {n for n in range(len(events))[start:stop] if events[n].op == Op.SYNC and events[n].path == path}
+
+
+def position(events, ops, name):
+    return next(n for n, e in enumerate(events) if e.op in ops and e.path.endswith(name) and not e.error)
+
+
+def test_leaving_out_the_syncs_of_any_file_or_folder_is_caught(victim, root, engine):
+    before, events = record(victim, root, FIRST, engine)
+    written = {name for name in contents(root) if not name.endswith("manifest.msgpack")}
+    synced = {event.path for event in events if event.op == Op.SYNC}
+    assert synced > written
+    for path in sorted(synced):
+        assert_missed(root, FIRST, before, events, syncs(events, path))
+
+
+@pytest.mark.parametrize("scenario", [FIRST, OVERWRITE], ids=lambda scenario: scenario.name)
+def test_leaving_out_the_sync_on_either_side_of_the_commit_is_caught(victim, root, engine, scenario):
+    before, events = record(victim, root, scenario, engine)
+    commit = position(events, (Op.LINK, Op.RENAME), "manifest.msgpack")
+    assert_missed(root, scenario, before, events, syncs(events, PLACE, stop=commit))
+    assert_missed(root, scenario, before, events, syncs(events, PLACE, start=commit))
+
+
+def test_leaving_out_the_sync_on_either_side_of_a_deletion_is_caught(victim, root, engine):
+    before, events = record(victim, root, RETENTION, engine)
+    removal = position(events, (Op.UNLINK,), "1/manifest.msgpack")
+    assert_missed(root, RETENTION, before, events, syncs(events, "run/1", stop=removal))
+    assert_missed(root, RETENTION, before, events, syncs(events, "run/1", start=removal))
