@@ -91,7 +91,7 @@ def _steps(store: Store, steps: Sequence[Step], options: Options) -> Report:
             str(step.number),
             step.format * mixed,
             _when(step.time),
-            *(f"{entry['metrics'][name]:.6g}" if name in entry["metrics"] else "" for name in names),
+            *(_number(entry["metrics"][name]) if name in entry["metrics"] else "" for name in names),
             entry["problem"] or "",
         ]
         for step, entry in zip(steps, entries)
@@ -119,6 +119,10 @@ def _step(store: Store, step: Step) -> dict[str, Any]:
         "metrics": metrics,
         "problem": "unfinished, or lost its manifest" if step.lost else problem,
     }
+
+
+def _number(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.6g}"
 
 
 def _when(time: float | None) -> str:

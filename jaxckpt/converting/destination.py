@@ -6,7 +6,7 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxckpt.errors import CheckpointExistsError
+from jaxckpt.errors import CheckpointExistsError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Bytes, InDoubtError, Store
@@ -38,8 +38,14 @@ def claimed(store: Store, last: str) -> Iterator[list[str]]:
 
     The block lists each key before it writes it, and ends by creating `last`, which makes the folder whole.
     """
-    if not streamed.create(store, UNFINISHED, [layout.new_attempt().encode()]):
-        raise _unfinished_error(store)
+    claim = layout.new_attempt().encode()
+    try:
+        if not streamed.create(store, UNFINISHED, [claim]):
+            raise _unfinished_error(store)
+    except BaseException:
+        with contextlib.suppress(StorageError):
+            store.delete([UNFINISHED, "/"] if store.read(UNFINISHED) == claim else ["/"])
+        raise
     keys: list[str] = []
     try:
         # Another conversion may have come and gone since the first look.
@@ -52,7 +58,10 @@ def claimed(store: Store, last: str) -> Iterator[list[str]]:
         else:
             _remove(store, keys, last)
         raise
-    store.delete([UNFINISHED])
+    try:
+        store.delete([UNFINISHED])
+    except StorageError as error:
+        _log.warning("The conversion is complete, but left the file %s. %s", UNFINISHED, error)
 
 
 def exists_error(store: Store) -> CheckpointExistsError:

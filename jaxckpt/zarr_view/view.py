@@ -99,6 +99,9 @@ class View(Store):
     async def delete(self, key: str) -> None:
         self._check_writable()
 
+    async def delete_dir(self, prefix: str) -> None:
+        self._check_writable()
+
     def list(self) -> AsyncIterator[str]:
         return self.list_prefix("")
 
