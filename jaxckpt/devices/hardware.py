@@ -46,6 +46,11 @@ def is_offloaded(sharding: jax.sharding.Sharding, device: Device) -> bool:
     return sharding.memory_kind not in (None, device.default_memory().kind)
 
 
+def sharding_on(device: Device, memory_kind: str | None) -> jax.sharding.Sharding:
+    make: Any = jax.sharding.make_single_device_sharding
+    return make(device, memory_kind=memory_kind)  # type: ignore[no-any-return]
+
+
 @contextlib.contextmanager
 def on_one_device() -> Iterator[None]:
     """Lets a single shard be sliced or moved, bit for bit, whatever settings the calling thread has."""

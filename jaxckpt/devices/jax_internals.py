@@ -15,11 +15,13 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import Sharding
 
+from jaxckpt.devices import hardware
+
 _put: Any
 try:
     from jax._src.core import ShapedArray, update_aval_with_sharding
     from jax._src.interpreters.pxla import batched_device_put as _put
-    from jax._src.lib import xla_client
+    from jax._src.lib import xla_client  # type: ignore[attr-defined]
 except ImportError:
     _put = None
 
@@ -52,9 +54,7 @@ def assemble(
         put = xla_client.batched_device_put if isinstance(values[0], np.ndarray) else _put
         return put(aval, sharding, values, list(devices), committed)  # type: ignore[no-any-return]
     if committed:
-        places = [
-            jax.sharding.make_single_device_sharding(d, memory_kind=sharding.memory_kind) for d in devices
-        ]
+        places = [hardware.sharding_on(d, sharding.memory_kind) for d in devices]
         array = jax.make_array_from_single_device_arrays(
             shape, sharding, jax.device_put(list(values), places)
         )

@@ -38,7 +38,7 @@ def put_part(
 
 def finished(shard: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     with hardware.on_one_device():
-        return shard if shard.dtype == dtype else _reinterpret(shard, dtype)  # type: ignore[no-any-return]
+        return shard if shard.dtype == dtype else _reinterpret(shard, dtype)
 
 
 def _carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxckpt.devices import fitting, hardware
 from jaxckpt.devices.hardware import Device
@@ -210,7 +210,7 @@ def _named(mesh: Mesh, partition: Sequence[Any], shape: tuple[int, ...], memory_
 
 def _on_device(device: Device, memory_kind: str | None, committed: bool) -> Target:
     kind = _supported(memory_kind, device)
-    return Target(make_single_device_sharding(device, memory_kind=kind), committed or kind is not None)
+    return Target(hardware.sharding_on(device, kind), committed or kind is not None)
 
 
 def _supported(memory_kind: str | None, device: Device) -> str | None:

@@ -36,7 +36,7 @@ class Shards(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def shards_of(sharding: Sharding, shape: Shape) -> Shards:
-    box_of = {
+    box_of: dict[Device, Box] = {
         device: tuple([s.indices(n)[:2] for s, n in zip(index, shape)])
         for device, index in sharding.devices_indices_map(shape).items()
     }

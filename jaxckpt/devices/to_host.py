@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 import numpy.typing as npt
-from jax.sharding import make_single_device_sharding
 
 from jaxckpt.devices import hardware
 from jaxckpt.devices.jax_internals import host_values, shard_arrays
@@ -106,7 +105,7 @@ class DeviceShards:
         if slices is not None:
             part = take_part(part, slices)
         with hardware.on_one_device():
-            place = make_single_device_sharding(device, memory_kind="pinned_host" if pinned else None)
+            place = hardware.sharding_on(device, "pinned_host" if pinned else None)
             copy: jax.Array = jax.device_put(part, place, may_alias=False)
             if not pinned:
                 copy.copy_to_host_async()

@@ -63,7 +63,8 @@ class Landing:
     def filled(self, parts: Sequence[tuple[Box, Box]], regions: Regions) -> None:
         if not self.in_parts:
             return
-        jax.block_until_ready(list(self._on_device.values()))  # so that parts cannot pile up
+        for shard in self._on_device.values():
+            shard.block_until_ready()  # so that parts cannot pile up
         arrived = {box: region for (box, _), region in zip(parts, regions)}
         for device, box in self._devices:
             if box in arrived:

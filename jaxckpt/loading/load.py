@@ -45,7 +45,7 @@ class LoadArgs(TypedDict, total=False):
 def load(path: str | os.PathLike[str], like: None = None, **args: Unpack[LoadArgs]) -> Any: ...
 @overload
 def load(path: str | os.PathLike[str], like: T, **args: Unpack[LoadArgs]) -> T: ...
-def load(  # type: ignore[misc]
+def load(
     path: str | os.PathLike[str],
     like: Any = None,
     *,

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxckpt.devices import to_host
+from jaxckpt.devices.fitting import fit_partition, names_in
 from jaxckpt.devices.placement import Placement
 from jaxckpt.devices.shardings import shards_of
 from jaxckpt.errors import MismatchError
-from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.arrays import ArrayInfo, Spec
 from jaxckpt.loading.landing import Landing, Regions
-from jaxckpt.plan.boxes import Box, intersect, slabs, volume, whole, within
+from jaxckpt.plan.boxes import Box, Shape, cell_box, cells, intersect, slabs, volume, whole, within
 from jaxckpt.sources.base import Fill, Reader
 from jaxckpt.sources.stacks import request
 from jaxckpt.streaming import UNCOPIED_SHARE, Allowance, stream
@@ -69,8 +71,12 @@ class Reading:
                 self.done -= landing.nbytes
                 read(self._passes(number, ready, landing))
                 del value, ready
-        jax.block_until_ready(self._copying)
+        self._await_copies()
         return self._values
+
+    def _await_copies(self) -> None:
+        while self._copying:
+            self._copying.pop().block_until_ready()
 
     def _landing(self, leaf: Wanted) -> Landing:
         info = leaf.info
@@ -92,7 +98,8 @@ class Reading:
             hull = tuple((min(a for a, _ in axis), max(b for _, b in axis)) for axis in zip(*landing.boxes))
             slabbed = [
                 [(box, part) for box in landing.boxes if (part := intersect(box, slab)) is not None]
-                for slab in slabs(hull, self._window // 4 // passing)
+                for column in _columns(hull, self._as_saved(leaf).shape, leaf.info.spec)
+                for slab in slabs(column, self._window // 4 // passing)
             ]
         for count, parts in enumerate(slabbed, 1):
             elements = sum([volume(part) for _, part in parts])
@@ -116,9 +123,7 @@ class Reading:
         def finish() -> None:
             pending.result()
             # The last batch's copies to devices ran while this one was read.
-            if self._copying:
-                jax.block_until_ready(self._copying)
-                self._copying = []
+            self._await_copies()
             for one, regions, cast in started:
                 cast()
                 one.landing.filled(one.parts, regions)
@@ -128,6 +133,18 @@ class Reading:
                 self.done += one.nbytes
 
         return finish
+
+
+def _columns(hull: Box, shape: Shape, spec: Spec | None) -> list[Box]:
+    """`hull` cut where the saved shards meet on its later axes, so that a slab takes rows from few chunks."""
+    tile = [stop for _, stop in hull]
+    if spec is not None:
+        sizes = dict(zip(spec.mesh.names, spec.mesh.sizes))
+        for axis, axes in enumerate(fit_partition(spec.partition, shape, sizes)):
+            if axis and axes and shape[axis]:
+                tile[axis] = shape[axis] // math.prod(sizes[name] for name in names_in(axes))
+    columns = [intersect(hull, cell_box(cell, tuple(tile))) for cell in cells(hull, tuple(tile))]
+    return [column for column in columns if column is not None]
 
 
 def _overlap(regions: Regions, bounds: Box) -> Regions:

@@ -68,7 +68,7 @@ def _kind(value: Any, keys: Sequence[str], together: int, target: int, groups: d
         raise _refused(
             keys, "is unreduced, so its shards are partial sums", "Reduce it with jax.reshard first."
         )
-    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    is_key = jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
     data = jax.random.key_data(value) if is_key else value
     spec = logical_spec(value.sharding, value.shape, value.committed, groups)
     key_impl = str(jax.random.key_impl(value)) if is_key else None

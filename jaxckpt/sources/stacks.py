@@ -38,7 +38,8 @@ def request(
     for layer, boxes in layers.items():
         source = sources[layer]
         if not isinstance(source, int):
-            casts += [(view, source[(*within(box, whole(source.shape)), ...)]) for box, view in boxes]
+            for box, view in boxes:
+                casts.append((view, source[within(box, whole(source.shape))] if box else source))
             continue
         if boxes[0][1].dtype != saved[source].dtype:
             buffers = [(box, np.empty(view.shape, saved[source].dtype)) for box, view in boxes]

@@ -142,6 +142,18 @@ def test_a_cast_streams_within_the_limit(tmp_path, engine, compression):
     assert_holds(loaded, BIG.astype(np.int32))
 
 
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_slabs_follow_the_saved_shards_so_that_no_chunk_is_read_twice(tmp_path, compression):
+    options = Options(compression=compression, memory_limit=32 * MIB)
+    jaxckpt.save(tmp_path, on(mesh_of(x=8), BIG, None, "x"), options=options)
+    with accelerators(), recorded_reads() as reads:
+        loaded = jaxckpt.load(
+            tmp_path, abstract(mesh_of(x=2), BIG.shape, "x"), options=Options(memory_limit=64 * MIB)
+        )
+    assert bytes_read(reads) <= BIG.nbytes
+    assert_holds(loaded, BIG)
+
+
 def test_a_transform_holds_one_leaf_at_a_time(tmp_path):
     seen = []
 
