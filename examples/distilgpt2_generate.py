@@ -1,6 +1,6 @@
 """Loads distilgpt2's safetensors from the Hugging Face hub into a sharded NNX model, and generates text.
 
-JAX_NUM_CPU_DEVICES=4 python examples/distilgpt2_generate.py "The capital of France is"
+JAX_NUM_CPU_DEVICES=4 python examples/distilgpt2_generate.py "Once upon a time"
 """
 
 import sys
@@ -74,7 +74,7 @@ def load_model():
         return jaxckpt.load(hf_hub_download(REPO, "model.safetensors"), abstract, rename=flax_path)
 
 
-def generate(model, prompt, count=16):
+def generate(model, prompt, count=7):
     """`prompt`, and the likeliest token after it `count` times."""
     tokenizer = Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json")).compile()
     start = list(tokenizer.encode(prompt).ids)
@@ -89,4 +89,4 @@ if __name__ == "__main__":
     model = load_model()
     kernel = model.h[0].mlp["c_fc"].kernel[...]
     print(f"h/0/mlp/c_fc/kernel is {kernel.shape}, in shards of {kernel.addressable_shards[0].data.shape}")
-    print(generate(model, " ".join(sys.argv[1:]) or "The best way to learn a new language is"))
+    print(generate(model, " ".join(sys.argv[1:]) or "Monday, Tuesday, Wednesday,"))

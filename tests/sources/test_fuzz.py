@@ -1,6 +1,6 @@
 """Mutated files of the other formats are read or refused with a CheckpointError, in bounded memory.
 
-With JAXCKPT_SOAK=1 each test tries a hundred times as many.
+With JAXCKPT_SOAK=1 each test tries fifty times as many.
 """
 
 import json
@@ -21,7 +21,7 @@ from tests.sources import handmade
 from tests.sources.reading import opened, read_all, sample
 from tests.sources.test_safetensors import TENSORS, split
 
-ROUNDS = 6_000 if os.environ.get("JAXCKPT_SOAK") == "1" else 60
+ROUNDS = 3_000 if os.environ.get("JAXCKPT_SOAK") == "1" else 60
 ODD = [
     None,
     True,

@@ -53,8 +53,16 @@ class _File:
 class Stream:
     """The `nbytes` that a value decodes to, read forwards. It holds a piece and the codec's window."""
 
-    def __init__(self, store: Store, stored: Stored, codec: str | None, nbytes: int, piece: int) -> None:
-        self.at = 0
+    def __init__(
+        self,
+        store: Store,
+        stored: Stored,
+        codec: str | None,
+        nbytes: int,
+        piece: int,
+        zstd: zstandard.ZstdDecompressor,
+    ) -> None:
+        self.at, self.zstd = 0, zstd
         self._key, self._nbytes, self._piece = stored.key, nbytes, piece
         too_short = not stored.whole_file and nbytes > stored.length * EXPANSION[codec]
         if too_short or (codec is None and stored.length > nbytes):
@@ -62,7 +70,7 @@ class Stream:
         file: Any = _File(store, stored, piece)
         self._file = file
         if codec == "zstd":
-            self._file = zstandard.ZstdDecompressor().stream_reader(
+            self._file = zstd.stream_reader(
                 file if stored.data is None else stored.data, read_size=piece, read_across_frames=True
             )
         elif codec == "gzip":

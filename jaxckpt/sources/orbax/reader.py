@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError, Future
 from typing import NamedTuple
 
 import numpy as np
+import zstandard
 
 from jaxckpt import memory
 from jaxckpt.options import Options
@@ -66,11 +67,14 @@ class OrbaxReader:
         threads = max(min(threads, half // (2 * _CODEC_WINDOW)), 1)
         self._piece = max(min((half // threads - _CODEC_WINDOW) // 2, 2**23 if remote else 2**20), 2**16)
         self._most_paused = max(half // (self._piece + _CODEC_WINDOW), 1)
-        self._share = half // threads
+        self._threads, self._share = threads, half // threads
         # A large array is asked for in slabs. Each goes on where the last one stopped in the same chunk,
         # for otherwise it would decode all that came before it again.
         self._latest: dict[tuple[int, Shape], Future[None]] = {}
         self._paused: dict[tuple[int, Shape], _Paused] = {}
+        self._idle: list[
+            zstandard.ZstdDecompressor
+        ] = []  # kept for their buffers, which are slow to touch anew
         self._lock, self._oversize = threading.Lock(), threading.Lock()
         self._closed = False
         self._workers = Workers(threads)
@@ -100,6 +104,7 @@ class OrbaxReader:
         self._closed = True
         self._workers.close()
         self._paused.clear()
+        self._idle.clear()
 
     def _start(self, jobs: Sequence[_Job]) -> _All:
         futures = []
@@ -170,21 +175,25 @@ class OrbaxReader:
         if paused and paused.box == chunk and paused.stream.at <= start:
             stream = paused.stream
         else:
-            stream = Stream(self._store, stored, array.codec, nbytes, self._piece)
+            with self._lock:
+                zstd = self._idle.pop() if self._idle else zstandard.ZstdDecompressor()
+            stream = Stream(self._store, stored, array.codec, nbytes, self._piece, zstd)
         if not targets:
             scratch = np.empty(min(nbytes, self._piece), np.uint8)
             while stream.at < nbytes:
                 self._stop_if_closed()
                 stream.read_into(scratch[: nbytes - stream.at])
-            return
-        for piece in slabs(needed, self._piece // itemsize) if nbytes > self._piece else [needed]:
-            self._stop_if_closed()
-            decoding.scatter(stream, piece, chunk, targets)
+        else:
+            for piece in slabs(needed, self._piece // itemsize) if nbytes > self._piece else [needed]:
+                self._stop_if_closed()
+                decoding.scatter(stream, piece, chunk, targets)
         if self._piece < nbytes and stream.at < nbytes and array.codec in STREAMED:
             with self._lock:
                 self._paused[key] = _Paused(chunk, stream)
                 if len(self._paused) > self._most_paused:
                     del self._paused[next(iter(self._paused))]
+        elif len(self._idle) < self._threads:
+            self._idle.append(stream.zstd)
 
     def _stop_if_closed(self) -> None:
         if self._closed:
