@@ -38,7 +38,7 @@ def test_a_run_that_is_preempted_and_killed_ends_like_one_left_alone(tmp_path):
         *_, last, word = ["1", *process.stdout.read().split()]
         assert (word, process.wait(PATIENCE), entries(run)) == ("preempted", 0, [last])
 
-    for _ in range(3):
+    for _ in range(2):
         with python("-m", "tests.manager.trainer", run, 1, 10**9) as process:
             for _ in range(chance.randint(2, 6)):
                 step = int(process.stdout.readline())

@@ -1,6 +1,5 @@
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -157,12 +156,6 @@ def test_a_web_server_gives_steps_by_number_only(web):
     assert value(manager.load(1)) == 1
     with pytest.raises(StorageError, match="cannot be listed"):
         manager.resume(None)
-
-
-@pytest.fixture
-def in_memory():
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
-        yield Path(folder)
 
 
 def test_listing_ten_thousand_steps_reads_no_file(in_memory):

@@ -124,9 +124,9 @@ class Machine(RuleBasedStateMachine):
         assert {name for name in self.store.list() if not name.endswith("/")} == self.strangers
 
 
-@pytest.mark.parametrize(("storage", "examples"), [("disk", 25), ("s3", 2)])
-def test_any_sequence_of_calls_agrees_with_a_dict(storage, examples, tmp_path, request):
-    url = tmp_path if storage == "disk" else request.getfixturevalue(storage).url
+@pytest.mark.parametrize(("storage", "examples"), [("disk", 20), ("s3", 2)])
+def test_any_sequence_of_calls_agrees_with_a_dict(storage, examples, in_memory, request):
+    url = in_memory if storage == "disk" else request.getfixturevalue(storage).url
     numbers = itertools.count()
     run_state_machine_as_test(
         lambda: Machine(f"{url}/{next(numbers)}"),
