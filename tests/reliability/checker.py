@@ -18,6 +18,9 @@ counts = collections.Counter()  # printed at the end of the run
 SHAPES = {"bias": (8,), "scale": (3, 5), "opt/mu": (32, 16), "w": (48, 512)}
 
 
+ONE_THREAD = jaxckpt.Options(threads=1, memory_limit=2**30)  # starting threads would be most of a check
+
+
 def options(engine, **more):
     return jaxckpt.Options(**{"engine": engine, "pack_below": 1024, "memory_limit": 2**20, **more})
 
@@ -55,10 +58,10 @@ def assert_leaf(found, wanted, path):
 def visible(path, shapes=SHAPES):
     """The step of the checkpoint at `path`, which must be whole, or None if there is none."""
     try:
-        tree = jaxckpt.load(path, to="numpy")
+        tree = jaxckpt.load(path, to="numpy", options=ONE_THREAD)
     except jaxckpt.CheckpointNotFoundError:
         return None
-    jaxckpt.verify(path)
+    jaxckpt.verify(path, options=ONE_THREAD)
     return assert_state(tree, shapes)
 
 
@@ -66,8 +69,8 @@ def check(path, allowed, shapes=SHAPES):
     """`path` holds one of the `allowed` steps (None for no checkpoint), and one more save there works."""
     step = visible(path, shapes)
     assert step in allowed, f"{path} holds step {step}, and should hold one of {allowed}"
-    jaxckpt.save(path, state(99, {"bias": (8,)}), overwrite=step is not None)
-    assert assert_state(jaxckpt.load(path), {"bias": (8,)}) == 99
+    jaxckpt.save(path, state(99, {"bias": (8,)}), overwrite=step is not None, options=ONE_THREAD)
+    assert assert_state(jaxckpt.load(path, options=ONE_THREAD), {"bias": (8,)}) == 99
     return step
 
 

@@ -1,7 +1,7 @@
 """Replays file operations on a model of a disk that keeps only what POSIX promises.
 
 A file's bytes are safe once the file is synced, and a name once its folder is. Until then each write and each
-change of a name may survive or not, whatever happens to the others. A failed sync loses the file's writes for good.
+change of a name may survive or not, whatever happens to the others. A failed sync loses a file's writes.
 """
 
 import errno

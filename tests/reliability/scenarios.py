@@ -84,7 +84,7 @@ def _sweep(root, options):
 
 
 def _check_run(root, notes, may_lose):
-    with jaxckpt.CheckpointManager(root / "run") as manager:
+    with jaxckpt.CheckpointManager(root / "run", options=checker.ONE_THREAD) as manager:
         steps = manager.steps()
         allowed = [[1, 2, 4], *[[2, 4]] * may_lose, *[[1, 2]] * (SAVED not in notes)]
         assert steps in allowed, f"the run holds steps {steps}, and should hold one of {allowed}"
@@ -94,7 +94,7 @@ def _check_run(root, notes, may_lose):
         tree, step = manager.resume(None)
         assert checker.assert_state(tree) == step == steps[-1]
         manager.save(5, {"step": 5})
-    assert jaxckpt.load(root / "run/5") == {"step": 5}
+    assert jaxckpt.load(root / "run/5", options=checker.ONE_THREAD) == {"step": 5}
     assert (root / "run/1/notes.txt").read_text() == "mine"
     # That save has swept up whatever the fault left.
     left = sorted(int(folder.parent.name) for folder in root.glob("run/*/data-*"))

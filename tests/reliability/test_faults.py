@@ -50,7 +50,7 @@ def each_point(victim, root, before, act, settings, fault, quick):
 
 
 def test_a_crash_at_any_operation_leaves_whole_checkpoints(victim, root, engine, scenario):
-    # One thread makes the count of operations the same each time. Only those that change something need a turn.
+    # One thread makes the count the same each time. A crash before a read is like one before the next change.
     settings = options(engine, threads=1)
     before = scenario.start(root, settings)
     for run in each_point(victim, root, before, scenario.act, settings, Fault(Action.KILL, CHANGES), 14):

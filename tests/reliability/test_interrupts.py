@@ -12,10 +12,11 @@ import jaxckpt
 from jaxckpt.saving import snapshot, turns
 from tests.reliability import checker
 from tests.reliability.checker import counts, options, rebuild, some, state
-from tests.reliability.scenarios import OVERWRITE, PLACE
+from tests.reliability.scenarios import OVERWRITE, PLACE, RETENTION
 from tests.reliability.victim import Action, Fault, Op, release, wait_for_stall
 
 PACKAGE = os.path.dirname(jaxckpt.__file__)
+HOLD_THINGS = ("save.py", "attempt.py", "turns.py", "snapshot.py", "streaming.py")
 
 
 def save(path, settings):
@@ -40,7 +41,7 @@ def work(request):
     return request.param
 
 
-def assert_nothing_is_held(path, settings):
+def assert_nothing_is_held():
     """In the process that was interrupted, and while the exception is still alive, as in a notebook."""
     for thread in threading.enumerate():
         if thread.name == "jaxckpt save" and thread.is_alive():
@@ -49,19 +50,19 @@ def assert_nothing_is_held(path, settings):
     assert (snapshot.held.snapshots.used, snapshot.held.windows.used) == (0, 0)
 
 
-def interrupt_at_point(work, path, settings, at):
-    """Raise KeyboardInterrupt at the `at`th place where Python could, and return how many places were met.
+def interrupt_at(place, work, path, settings):
+    """Raise KeyboardInterrupt on first coming to `place`. Returns the places that were met, and any problem.
 
     Python runs signal handlers on entering a function and after a call into C.
     """
-    met, where = 0, None
+    met = {}
 
     def profile(frame, event, arg):
-        nonlocal met, where
-        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(PACKAGE):
-            met += 1
-            if met == at:
-                where = f"{event} in {frame.f_code.co_qualname}, line {frame.f_lineno}"
+        code = frame.f_code
+        if event in ("call", "c_return") and code.co_filename.startswith(PACKAGE):
+            here = code.co_filename.removeprefix(PACKAGE), frame.f_lineno, frame.f_lasti, event
+            met[here] = None
+            if here == place:
                 raise KeyboardInterrupt
 
     sys.setprofile(profile)
@@ -69,33 +70,45 @@ def interrupt_at_point(work, path, settings, at):
         work(path, settings)
     except KeyboardInterrupt:
         try:
-            assert_nothing_is_held(path, settings)
+            assert_nothing_is_held()
         except AssertionError as error:
-            return met, f"{where}: {error}"
+            return list(met), f"{place}: {error}"
     finally:
         sys.setprofile(None)
-    return met, None
+    return list(met), None
 
 
 def test_ctrl_c_at_any_point_of_the_code(victim, root, engine, work):
     settings = options(engine, threads=1)
     before = OVERWRITE.start(root, settings)
-    for _ in range(2):  # the second time, caches are warm
-        rebuild(root, before)
-        points, _ = victim.call(interrupt_at_point, work, root / PLACE, settings, 0)
+    victim.call(work, root / PLACE, settings)  # so that imports and caches are done with
+    places, _ = victim.call(interrupt_at, None, work, root / PLACE, settings)
+    holding = [place for place in places if place[0].endswith(HOLD_THINGS)]
     problems = []
-    for at in some(range(1, points + 1), 12):
+    for place in dict.fromkeys(some(holding, 20) + some(places, 5)):
         rebuild(root, before)
-        met, problem = victim.call(interrupt_at_point, work, root / PLACE, settings, at)
+        met, problem = victim.call(interrupt_at, place, work, root / PLACE, settings)
         if problem:
             problems.append(problem)
             victim.renew()
             victim.call(work, root / PLACE, settings)
         assert checker.visible(root / PLACE) in (0, 1)
-        counts["interruptions"] += met >= at
+        counts["interruptions"] += place in met
     assert not problems, "\n".join(problems)
     victim.call(save, root / PLACE, settings)
     checker.check(root / PLACE, {1})
+
+
+def test_ctrl_c_at_any_point_of_a_manager(victim, root):
+    settings = options("auto", threads=1)
+    before = RETENTION.start(root, settings)
+    places, _ = victim.call(interrupt_at, None, RETENTION.act, root, settings)
+    for place in some([place for place in places if "manager" in place[0] or "save.py" in place[0]], 12):
+        rebuild(root, before)
+        met, problem = victim.call(interrupt_at, place, RETENTION.act, root, settings)
+        assert not problem
+        RETENTION.check(root, ())
+        counts["interruptions"] += place in met
 
 
 def interrupted(work, path, settings):
@@ -103,7 +116,7 @@ def interrupted(work, path, settings):
         work(path, settings)
         time.sleep(10)  # the signal was sent, but not yet handled
     except KeyboardInterrupt:
-        assert_nothing_is_held(path, settings)
+        assert_nothing_is_held()
         return True
     return False
 
@@ -151,7 +164,7 @@ def interrupt_a_stalled(name, path, settings):
                 getattr(jaxckpt, name)(path, tree, overwrite=True, options=settings)
         if handle:
             handle.wait()
-        assert_nothing_is_held(path, settings)
+        assert_nothing_is_held()
     finally:
         signal.signal(signal.SIGINT, before)
 

@@ -5,10 +5,10 @@ import random
 import pytest
 
 import jaxckpt
-from tests.reliability.checker import SEED, SOAK, contents, counts, options, rebuild, some
+from tests.reliability.checker import SEED, SOAK, contents, counts, options, rebuild, some, state, visible
 from tests.reliability.disk import Disk, replay
-from tests.reliability.scenarios import FIRST, OVERWRITE, PLACE, RETENTION
-from tests.reliability.victim import Op, notes_in
+from tests.reliability.scenarios import FIRST, OVERWRITE, PLACE, RETENTION, SWEEP
+from tests.reliability.victim import Action, Fault, Op, notes_in
 
 
 def record(victim, root, scenario, engine):
@@ -103,3 +103,32 @@ def test_leaving_out_the_sync_on_either_side_of_a_deletion_is_caught(victim, roo
     removal = position(events, (Op.UNLINK,), "1/manifest.msgpack")
     assert_missed(root, RETENTION, before, events, syncs(events, "run/1", stop=removal))
     assert_missed(root, RETENTION, before, events, syncs(events, "run/1", start=removal))
+
+
+def overwrite_step(root, settings):
+    with jaxckpt.CheckpointManager(root / "run", options=settings) as manager:
+        manager.save(2, state(2), metrics={"loss": 2}, overwrite=True)
+
+
+def delete_step(root, settings):
+    jaxckpt.CheckpointManager(root / "run", options=settings).delete(1)
+
+
+@pytest.mark.parametrize("act", [overwrite_step, delete_step], ids=lambda act: act.__name__)
+def test_a_sweep_does_not_trust_what_a_crash_left_unsynced(victim, root, act):
+    """The crash comes between a change of the manifest and its sync, and power goes after the restart."""
+    settings = options("auto", threads=1)
+    before = RETENTION.start(root, settings)
+    events = victim.run(act, root, settings, watch=root).events
+    change = position(events, (Op.RENAME, Op.UNLINK), "manifest.msgpack")
+    at = 1 + sum(event.op == Op.SYNC for event in events[:change])
+    rebuild(root, before)
+    crash = victim.run(act, root, settings, watch=root, fault=Fault(Action.KILL, frozenset({Op.SYNC}), at=at))
+    restart = victim.run(SWEEP.act, root, settings, watch=root)
+    assert crash.killed and restart.error is None
+    possible = telling(outcomes(before, crash.events + restart.events, tries=0))
+    for image, _, _ in possible:
+        rebuild(root, image)
+        steps = jaxckpt.CheckpointManager(root / "run").steps()
+        assert 2 in steps and [visible(root / f"run/{step}") for step in steps] == steps
+    counts["losses of power"] += len(possible)

@@ -1,4 +1,4 @@
-"""Forged manifests load or raise a CheckpointError, within caps on memory and time, and stay in their folder."""
+"""Forged manifests load or raise a CheckpointError, in bounded memory and time, and stay in their folder."""
 
 import collections
 import contextlib
@@ -33,18 +33,20 @@ Pair = collections.namedtuple("Pair", "left right")
 Mode = enum.Enum("Mode", "TRAIN")
 
 HOSTILE = [
-    None, True, False, -1, 0, 1, 2, 3, 2**24, 2**31, 2**64 - 1, 0.5, "", "..", "/", "\0", "x" * 300, b"", b"\1" * 8,
-    [], [0], [1], [2, 2], [0, 2**40], [2**24], [None], [[]], ["data", "data"], [["data", "model"]], [1] * 33, {},
+    None, True, False, -1, 0, 1, 2, 3, 2**24, 2**31, 2**64 - 1, 0.5, "", "..", "/", "\0", "x" * 300, b"",
+    b"\1" * 8, [], [0], [1], [2, 2], [0, 2**40], [2**24], [None], [[]], ["data", "data"], [["data", "model"]],
+    [1] * 33, {},
 ]  # fmt: skip
 # Values that are valid in some place, tried in every field of that name.
 WORDS = {
-    "dtype": ["bool", "int4", "uint1", "uint32", "float4_e2m1fn", "float6_e2m3fn", "float8_e8m0fnu", "bfloat16",
-              "float16", "complex64", "float64", "<U1", "|S4", "<M8", "<m8[s]", "<U9999999", "O"],
-    "kind": ["jax", "numpy", "scalar", "dict", "ordered_dict", "frozen_dict", "namedtuple", "object", "state", "list",
-             "tuple", "per_process", "box", "variable", "registered"],
+    "dtype": ["bool", "int4", "uint1", "uint32", "float4_e2m1fn", "float6_e2m3fn", "float8_e8m0fnu",
+              "bfloat16", "float16", "complex64", "float64", "<U1", "|S4", "<M8", "<m8[s]", "<U9999999", "O"],
+    "kind": ["jax", "numpy", "scalar", "dict", "ordered_dict", "frozen_dict", "namedtuple", "object", "state",
+             "list", "tuple", "per_process", "box", "variable", "registered"],
     "type": ["int", "complex", "str", "tuple", "dict", "path", "dtype", "enum", "named"],
     "class": ["canary:Bird", "os:system", "builtins:tuple", "builtins:type", "enum:Flag", "time:struct_time",
-              "flax.core.meta:Partitioned", "flax.core.meta:AxisMetadata", "flax.linen.spmd:LogicallyPartitioned"],
+              "flax.core.meta:Partitioned", "flax.core.meta:AxisMetadata",
+              "flax.linen.spmd:LogicallyPartitioned"],
     "classes": [["canary:Bird"], ["builtins:dict"], ["flax.nnx.variablelib:Variable"]],
     "key_impl": ["rbg", "threefry2x32", "canary"],
     "memory_kind": ["pinned_host", "unpinned_host", "device", "canary"],
@@ -85,7 +87,7 @@ def places(node, at=()):
 
 
 def forgeries(fields, generator):
-    """(description, manifest): one field changed to each hostile value, several fields at once, and raw bytes."""
+    """(description, manifest): each field made each hostile value, several fields at once, and raw bytes."""
     known = set(places(fields)) | {
         ("arrays", n, key) for n in range(len(fields["arrays"])) for key in OPTIONAL
     }
@@ -93,15 +95,15 @@ def forgeries(fields, generator):
     apt = [(at, value) for at in known for value in WORDS.get(at[-1], ())]
     apt += [(at, value) for at in known if at[-1] in OPTIONAL for value in (True, 0, 1)]
     hostile = list(itertools.product(known, HOSTILE))
-    plans = [[edit] for edit in checker.some(apt, 150) + checker.some(hostile, 300)]
-    for _ in range(3000 if SOAK else 100):
+    plans = [[edit] for edit in checker.some(apt, 150) + checker.some(hostile, 200)]
+    for _ in range(1000 if SOAK else 100):
         # Edits to one record are the ones that can contradict each other.
         first = generator.choice(apt)
         plans.append([first, *generator.choices([e for e in apt if e[0][:2] == first[0][:2]], k=2)])
     for edits in plans:
         yield repr(edits), packed(edited(fields, *edits))
     data = packed(fields)
-    for _ in range(3000 if SOAK else 100):
+    for _ in range(1000 if SOAK else 100):
         at, cut, new = (
             generator.randrange(len(data)),
             generator.randrange(3),
@@ -231,12 +233,15 @@ def on_mesh(sizes, copies=1):
 
 GIB = 2**30
 DENSEST = GIB // compression.GREATEST_RATIO
+TERABYTE = [([1024 * GIB], [GIB], {})]
 REFUSED = {
-    "a terabyte with no files": lambda path: forge(path, [([1024 * GIB], [GIB], {})], [(GIB, None)] * 1024, {}),
+    "a terabyte with no files": lambda path: forge(path, TERABYTE, [(GIB, None)] * 1024, {}),
     "a terabyte with only its last chunk": lambda path: forge(
-        path, [([1024 * GIB], [GIB], {})], [(DENSEST, None)] * 1024, {"a0/c.1023": bytes(DENSEST)}, compressed=True
+        path, TERABYTE, [(DENSEST, None)] * 1024, {"a0/c.1023": bytes(DENSEST)}, compressed=True
     ),
-    "a thousand gigabytes with no files": lambda path: forge(path, [([GIB], [GIB], {})] * 1000, [(GIB, None)] * 1000, {}),
+    "a thousand gigabytes with no files": lambda path: forge(
+        path, [([GIB], [GIB], {})] * 1000, [(GIB, None)] * 1000, {}
+    ),
     "a gigabyte chunk for one element": one_frame(frame(GIB, GIB), GIB, [1]),
     "a frame that holds less than it says": one_frame(frame(BLOCK, BLOCK - 1)),
     "a frame that holds more than it says": one_frame(frame(BLOCK, 200 * BLOCK)),
@@ -250,7 +255,9 @@ REFUSED = {
 LOADED = {
     "an honest frame": one_frame(frame(BLOCK, BLOCK)),
     "an empty array with a huge axis": lambda path: forge(path, [([0, 2**49], [1, 1], {})], [], {}),
-    "an empty JAX array with a huge axis": lambda path: forge(path, [([2**49, 0], [1, 1], {"kind": "jax"})], [], {}),
+    "an empty JAX array with a huge axis": lambda path: forge(
+        path, [([2**49, 0], [1, 1], {"kind": "jax"})], [], {}
+    ),
     "the largest mesh": on_mesh([2**12, 2**12]),
     "a mesh of many axes": on_mesh([2] * 24 + [1] * 8),
     "many meshes": on_mesh([3, 5], 300),

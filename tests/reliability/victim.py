@@ -6,6 +6,8 @@ A server imports everything once, starts no backend or thread, and forks a new v
 import ctypes
 import enum
 import faulthandler
+import gc
+import logging
 import os
 import signal
 import struct
@@ -159,6 +161,8 @@ def serve(descriptor):
     for name in ("jaxckpt.storage.native", "tests.reliability.scenarios"):
         importlib.import_module(name)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have started us with it ignored
+    logging.getLogger("jaxckpt").addHandler(logging.NullHandler())
+    gc.freeze()  # or each victim's collector would copy all of the server's pages
     pipe = Connection(descriptor)
     while pid := os.fork():
         if os.waitpid(pid, 0)[1] == 0:
