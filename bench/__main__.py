@@ -70,8 +70,9 @@ def _machine(repeats: int) -> str:
     packages = ("jax", "orbax-checkpoint", "safetensors", "tensorstore")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return (
-        f"Measured on {os.cpu_count()} cores ({processor[1] if processor else platform.machine()}) with {memory:.0f} GiB "
-        f"of memory and {device} devices. Python {platform.python_version()}, {versions}. Medians of {repeats}."
+        f"Measured on {os.cpu_count()} cores ({processor[1] if processor else platform.machine()}) "
+        f"with {memory:.0f} GiB of memory and {device} devices. "
+        f"Python {platform.python_version()}, {versions}. Medians of {repeats}."
     )
 
 

@@ -1,4 +1,4 @@
-"""Plans for a 70B model with Adam over 1,024 devices in 128 processes. No array exists, and nothing is written."""
+"""Plans for a 70B model with Adam over 1,024 devices in 128 processes. No array is made."""
 
 from __future__ import annotations
 

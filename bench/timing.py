@@ -46,7 +46,7 @@ def medians(rounds: Sequence[Figures]) -> Figures:
 
 
 def free_space(folder: Path) -> None:
-    """Empty the files but keep them. For minutes after a deletion, ext4 with no journal is slow to create files."""
+    """Empty the files but keep them: after a deletion, ext4 with no journal is slow to create files."""
     for file in folder.rglob("*"):
         if file.is_file():
             os.truncate(file, 0)

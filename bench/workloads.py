@@ -47,7 +47,7 @@ def full_mesh() -> Mesh:
 
 
 def abstract(name: str) -> Tree:
-    """A workload: `llm`, `many`, `gpt2` or `huge`. `llm:4` has 4 times the bytes, and `many:10` the leaves."""
+    """`llm`, `many`, `gpt2` or `huge`. `llm:4` has 4 times the bytes, and `many:10` the leaves."""
     name, _, factor = name.partition(":")
     scale, mesh = float(factor or 1), full_mesh()
     if name == "many":
@@ -161,6 +161,6 @@ def _unaligned(value: Any) -> Any:
 
 
 def _unaligned_empty(size: int, dtype: Any) -> Any:
-    """JAX would adopt aligned memory. This it copies into a buffer of its own, like the result of a training step."""
+    """JAX would adopt aligned memory. This it copies into its own buffer, like a training step's result."""
     memory = np.empty(size + 1, dtype)
     return memory[1:] if memory.ctypes.data % 16 == 0 else memory[:-1]

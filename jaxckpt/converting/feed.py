@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxckpt.converting.taken import Taken
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Box, box_shape, slabs, volume, whole
 from jaxckpt.sources.base import Fill, Reader
-from jaxckpt.sources.stacks import request
+from jaxckpt.sources.stacks import Casts, apply_casts, request
 from jaxckpt.storage.base import Pending
 from jaxckpt.streaming import batched
 
@@ -31,7 +31,8 @@ class Piece(NamedTuple):
 class _Batch(NamedTuple):
     values: dict[int, Values]
     reads: Pending[None]
-    casts: list[Callable[[], None]]
+    casts: Casts
+    ready: bool = False
 
 
 class Feed:
@@ -55,10 +56,11 @@ class Feed:
         for wanted in range(number, min(number + 2, len(self._batches))):
             if wanted not in self._started:
                 self._started[wanted] = self._start(self._batches[wanted])
-            if wanted == number and self._started[number].casts:
-                self._started[number].reads.result()
-                while self._started[number].casts:
-                    self._started[number].casts.pop()()
+            if wanted == number and not self._started[number].ready:
+                batch = self._started[number]
+                batch.reads.result()
+                apply_casts(batch.casts)
+                self._started[number] = batch._replace(ready=True)
         value = self._started[number].values.pop(position)
         self.done += value.nbytes
         return value
@@ -74,10 +76,10 @@ class Feed:
             values[position] = np.empty(box_shape(box), self._taken.arrays[array].info.dtype)
             regions.setdefault(array, []).append((box, values[position]))
         fills: list[Fill] = []
-        casts = []
+        casts: Casts = []
         for array, boxes in regions.items():
             path, _, _, sources, stacked = self._taken.arrays[array]
-            casts.append(request(self._taken.source.arrays, sources, stacked, path, boxes, fills))
+            request(self._taken.source.arrays, sources, stacked, path, boxes, fills, casts)
         return _Batch(values, self._reader.fill(fills), casts)
 
 

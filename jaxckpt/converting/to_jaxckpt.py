@@ -11,6 +11,7 @@ from typing import Any
 from jaxckpt.converting.destination import exists_error
 from jaxckpt.converting.feed import Feed, Piece, Values, feeding
 from jaxckpt.converting.taken import Taken, tiling
+from jaxckpt.devices.team import Team
 from jaxckpt.errors import CheckpointExistsError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.node_codec import decode_value, encode_value
@@ -21,7 +22,6 @@ from jaxckpt.progress import progress_bar
 from jaxckpt.saving.attempt import Attempt
 from jaxckpt.saving.contents import Array, chunk_target, plan_contents
 from jaxckpt.storage.base import Store
-from jaxckpt.team import Team
 
 
 @dataclass(frozen=True)

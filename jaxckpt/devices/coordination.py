@@ -26,8 +26,8 @@ from typing import Any, NamedTuple, TypeVar
 import msgpack
 
 from jaxckpt.devices.jax_internals import key_value_client
+from jaxckpt.devices.team import Team
 from jaxckpt.errors import CheckpointError, CheckpointExistsError, CoordinationError
-from jaxckpt.team import Team
 from jaxckpt.workers import Workers
 
 T = TypeVar("T")

@@ -31,8 +31,16 @@ def shard_arrays(array: jax.Array) -> Sequence[jax.Array]:
     return getattr(array, "_arrays", None) or [shard.data for shard in array.addressable_shards]
 
 
+def shard_values(array: jax.Array, positions: Sequence[int]) -> list[npt.NDArray[Any]]:
+    """`host_values` of the shards at these positions among the addressable devices."""
+    if positions == [0] and array.is_fully_replicated:
+        return host_values([array])  # which spares making an array for each replica
+    arrays = shard_arrays(array)
+    return host_values([arrays[position] for position in positions])
+
+
 def host_values(shards: Sequence[Any]) -> list[npt.NDArray[Any]]:
-    """The values of single-device arrays: views for host memory, copies otherwise."""
+    """The values of single-device or replicated arrays: views for host memory, copies otherwise."""
     try:
         return [shard._single_device_array_to_np_array_did_copy()[0] for shard in shards]
     except AttributeError:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from jaxckpt.devices.hardware import Device
 from jaxckpt.devices.jax_internals import assemble
 from jaxckpt.devices.placement import Target
-from jaxckpt.devices.shardings import shards_of
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.text import printable
 
 
-def to_array(values: list[Any], info: ArrayInfo, target: Target) -> jax.Array:
+def to_array(values: list[Any], devices: Sequence[Device], info: ArrayInfo, target: Target) -> jax.Array:
     """The array, given each addressable device's value. Copies to the devices go on after it returns."""
     if not values:
         return jax.make_array_from_single_device_arrays(info.shape, target.sharding, [], dtype=info.dtype)
-    devices = shards_of(target.sharding, info.shape).devices
     return assemble(info.shape, target.sharding, devices, values, weak=info.weak, committed=target.committed)
 
 

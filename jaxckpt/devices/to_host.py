@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.devices import hardware
-from jaxckpt.devices.jax_internals import host_values, shard_arrays
+from jaxckpt.devices.jax_internals import host_values, shard_arrays, shard_values
 from jaxckpt.devices.parts import take_part
 
 Slices = tuple[slice, ...] | None  # a part of a shard, or None for all of it
@@ -43,8 +43,7 @@ class HostShards:
         return lambda: value if slices is None else value[slices]
 
     def _views(self, shards: Sequence[int]) -> list[npt.NDArray[Any]]:
-        arrays = shard_arrays(self._array)
-        return host_values([arrays[self._positions[shard]] for shard in shards])
+        return shard_values(self._array, [self._positions[shard] for shard in shards]) if shards else []
 
 
 class OffloadedShards(HostShards):

@@ -42,5 +42,6 @@ def dtype_named(name: str) -> np.dtype[Any] | None:
         import ml_dtypes
 
         if hasattr(ml_dtypes, name):
-            return np.dtype(getattr(ml_dtypes, name))
+            dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+            return dtype
     return None

@@ -9,14 +9,14 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import numpy.typing as npt
 
-from jaxckpt import memory
+from jaxckpt import collector, memory
 from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.team import process
 from jaxckpt.loading.reading import Reading
 from jaxckpt.options import Options, or_default
 from jaxckpt.progress import progress_bar
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.latest import read_latest
-from jaxckpt.team import process
 from jaxckpt.tree.match import match
 
 T = TypeVar("T")
@@ -85,12 +85,13 @@ def load(
     settings = or_default(options)
 
     def read(source: Source) -> Any:
-        wanted, build = match(
-            source.root, source.arrays, like, where=source.url, to=to, select=select, rename=rename,
-            transform=transform, partial=partial, cast=cast, resize=resize, plain=plain,
-            process=process(settings),
-        )  # fmt: skip
-        reading = Reading(source.arrays, wanted, Placement(wanted, rules), memory.window(settings))
+        with collector.paused():
+            wanted, build = match(
+                source.root, source.arrays, like, where=source.url, to=to, select=select, rename=rename,
+                transform=transform, partial=partial, cast=cast, resize=resize, plain=plain,
+                process=process(settings),
+            )  # fmt: skip
+            reading = Reading(source.arrays, wanted, Placement(wanted, rules), memory.window(settings))
         source.check_backed(
             [(array, leaf.path) for leaf in wanted for array in leaf.sources if isinstance(array, int)]
         )

@@ -4,35 +4,45 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxckpt import collector
 from jaxckpt.devices import to_host
 from jaxckpt.devices.fitting import fit_partition, names_in
-from jaxckpt.devices.placement import Placement
+from jaxckpt.devices.placement import Placement, Target
 from jaxckpt.devices.shardings import shards_of
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo, Spec
-from jaxckpt.loading.landing import Landing, Regions
+from jaxckpt.loading.landing import Landing, Parts, Regions, Site, site_for
 from jaxckpt.plan.boxes import Box, Shape, cell_box, cells, intersect, slabs, volume, whole, within
 from jaxckpt.sources.base import Fill, Reader
-from jaxckpt.sources.stacks import request
+from jaxckpt.sources.stacks import Casts, apply_casts, request
 from jaxckpt.streaming import UNCOPIED_SHARE, Allowance, stream
 from jaxckpt.text import printable
 from jaxckpt.tree.wanted import Wanted
 
 
-class _Pass(NamedTuple):
-    """One slab of one leaf, over all of this process's shards at once, so that they share their reads."""
+class _Slab(NamedTuple):
+    """Part of a leaf, over all of this process's shards at once, so that they share their reads."""
 
+    parts: Parts
+    nbytes: int
+    cost: int
+
+
+class _Route(NamedTuple):
+    site: Site
+    slabs: list[_Slab]
+
+
+class _Pass(NamedTuple):
     leaf: int
     wanted: Wanted
     landing: Landing
-    parts: list[tuple[Box, Box]]  # a shard, and its part in this slab
-    nbytes: int
-    cost: int
+    slab: _Slab
     last: bool
 
 
@@ -42,34 +52,37 @@ class Reading:
     ) -> None:
         """Find each leaf's place, so that one that cannot land raises before any is read."""
         self._saved, self._wanted, self._placement, self._window = saved, wanted, placement, window
-        self._landings = {n: self._landing(leaf) for n, leaf in enumerate(wanted) if leaf.convert is None}
+        self._known: dict[Any, _Route] = {}
+        self._routes = {
+            n: self._route(leaf, placement.target(leaf)) for n, leaf in enumerate(wanted) if not leaf.convert
+        }
         self._values: list[Any] = [None] * len(wanted)
         self._copying: list[jax.Array] = []
-        self.total = sum([landing.nbytes for landing in self._landings.values()])
+        self.total = sum([route.site.nbytes for route in self._routes.values()])
         self.total += sum(self._as_saved(leaf).nbytes for leaf in wanted if leaf.convert)
         self.done = 0
 
     def run(self, reader: Reader) -> list[Any]:
         """One finished leaf for each that is wanted."""
 
-        def read(passes: Iterator[_Pass]) -> None:
+        def read(leaves: Iterable[tuple[int, Wanted, _Route]]) -> None:
             start = functools.partial(self._start, reader)
             with jax.transfer_guard("allow"):  # the guard is for transfers made by accident
-                stream(passes, lambda p: p.cost, start, self._window, Allowance())
+                stream(_passes(leaves), lambda one: one.slab.cost, start, self._window, Allowance())
 
-        read(p for n, landing in self._landings.items() for p in self._passes(n, self._wanted[n], landing))
+        read((number, self._wanted[number], route) for number, route in self._routes.items())
         for number, leaf in enumerate(self._wanted):
             if leaf.convert is not None:  # one at a time, as each is whole in host memory
                 plain = leaf._replace(info=self._as_saved(leaf), resized=False)
-                read(self._passes(number, plain, Landing(leaf.path, plain.info, None, 0)))
+                read([(number, plain, self._route(plain, None))])
                 value = leaf.convert(self._values[number])
                 dtype = value.dtype if value.dtype.isnative else value.dtype.newbyteorder("=")
                 weak = leaf.info.weak and dtype == plain.info.dtype
                 info = leaf.info._replace(shape=value.shape, dtype=dtype, weak=weak)
                 ready = leaf._replace(sources=(value,), stacked=False, resized=False, info=info)
-                landing = self._landing(ready)
-                self.done -= landing.nbytes
-                read(self._passes(number, ready, landing))
+                route = self._route(ready, self._placement.target(ready))
+                self.done -= route.site.nbytes
+                read([(number, ready, route)])
                 del value, ready
         self._await_copies()
         return self._values
@@ -78,61 +91,70 @@ class Reading:
         while self._copying:
             self._copying.pop().block_until_ready()
 
-    def _landing(self, leaf: Wanted) -> Landing:
-        info = leaf.info
-        if info.weak and info.dtype != self._as_saved(leaf).dtype:  # as with `astype`, a cast is not weak
-            info = info._replace(weak=False)
-        return Landing(leaf.path, info, self._placement.target(leaf), self._window // 2)
-
     def _as_saved(self, leaf: Wanted) -> ArrayInfo:
         first = leaf.sources[0]
         one = self._saved[first] if isinstance(first, int) else first
         return ArrayInfo((len(leaf.sources), *one.shape) if leaf.stacked else one.shape, one.dtype)
 
-    def _passes(self, number: int, leaf: Wanted, landing: Landing) -> Iterator[_Pass]:
-        itemsize, stored = leaf.info.dtype.itemsize, self._as_saved(leaf).dtype
+    def _route(self, leaf: Wanted, target: Target | None) -> _Route:
+        info, saved = leaf.info, self._as_saved(leaf)
+        if route := self._known.get(key := (info, saved, target)):
+            return route
+        cast = info.dtype != saved.dtype
+        # As with `astype`, a cast is not weak.
+        site = site_for(info._replace(weak=info.weak and not cast), target, self._window // 2)
+        itemsize = info.dtype.itemsize
         # Passing bytes for each element: staging for a device, and the saved form before a cast.
-        passing = itemsize * (landing.staged + leaf.resized) + stored.itemsize * (stored != leaf.info.dtype)
-        slabbed: list[list[tuple[Box, Box]]] = [[(box, box) for box in landing.boxes]]
-        if landing.in_parts or landing.nbytes // itemsize * passing > self._window // 2:
-            hull = tuple((min(a for a, _ in axis), max(b for _, b in axis)) for axis in zip(*landing.boxes))
+        passing = itemsize * (site.staged + leaf.resized) + saved.dtype.itemsize * cast
+        slabbed = [list(enumerate(site.boxes))]
+        if site.in_parts or site.nbytes // itemsize * passing > self._window // 2:
+            hull = tuple((min(a for a, _ in axis), max(b for _, b in axis)) for axis in zip(*site.boxes))
             slabbed = [
-                [(box, part) for box in landing.boxes if (part := intersect(box, slab)) is not None]
-                for column in _columns(hull, self._as_saved(leaf).shape, leaf.info.spec)
+                [(n, part) for n, box in enumerate(site.boxes) if (part := intersect(box, slab)) is not None]
+                for column in _columns(hull, saved.shape, info.spec)
                 for slab in slabs(column, self._window // 4 // passing)
             ]
-        for count, parts in enumerate(slabbed, 1):
+        route = self._known[key] = _Route(site, [])
+        for parts in slabbed:
             elements = sum([volume(part) for _, part in parts])
             cost = elements * passing or elements * itemsize // UNCOPIED_SHARE
-            yield _Pass(number, leaf, landing, parts, elements * itemsize, cost, count == len(slabbed))
+            route.slabs.append(_Slab(parts, elements * itemsize, cost))
+        return route
 
+    @collector.paused()
     def _start(self, reader: Reader, batch: list[_Pass]) -> Callable[[], None]:
         fills: list[Fill] = []
+        casts: Casts = []
         started = []
         for one in batch:
             leaf = one.wanted
-            regions = wanted = one.landing.regions(one.parts)
+            regions = wanted = one.landing.regions(one.slab.parts)
             if leaf.resized:
                 _copy_like(leaf, regions)
                 wanted = _overlap(regions, whole(self._as_saved(leaf).shape))
-            started.append(
-                (one, regions, request(self._saved, leaf.sources, leaf.stacked, leaf.path, wanted, fills))
-            )
+            request(self._saved, leaf.sources, leaf.stacked, leaf.path, wanted, fills, casts)
+            started.append((one, regions))
         pending = reader.fill(fills)
 
         def finish() -> None:
             pending.result()
-            # The last batch's copies to devices ran while this one was read.
-            self._await_copies()
-            for one, regions, cast in started:
-                cast()
-                one.landing.filled(one.parts, regions)
-                if one.last:
-                    self._values[one.leaf] = one.landing.result()
-                    self._copying += one.landing.copying
-                self.done += one.nbytes
+            self._await_copies()  # the last batch's copies to devices ran while this one was read
+            apply_casts(casts)
+            with collector.paused():
+                for (number, leaf, landing, slab, last), regions in started:
+                    landing.filled(slab.parts, regions)
+                    if last:
+                        self._values[number] = landing.result(leaf.path, self._copying)
+                    self.done += slab.nbytes
 
         return finish
+
+
+def _passes(leaves: Iterable[tuple[int, Wanted, _Route]]) -> Iterator[_Pass]:
+    for number, leaf, route in leaves:
+        landing = Landing(route.site)
+        for slab in route.slabs:
+            yield _Pass(number, leaf, landing, slab, slab is route.slabs[-1])
 
 
 def _columns(hull: Box, shape: Shape, spec: Spec | None) -> list[Box]:

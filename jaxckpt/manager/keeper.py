@@ -15,6 +15,7 @@ from jaxckpt.errors import CheckpointExistsError, CorruptCheckpointError
 from jaxckpt.manager import cleaning, run
 from jaxckpt.manager.policy import Policy
 from jaxckpt.manager.run import Step
+from jaxckpt.saving.escort import Escort
 from jaxckpt.saving.turns import Turn
 from jaxckpt.storage.base import Store
 from jaxckpt.text import printable
@@ -145,8 +146,8 @@ class _Busy(Exception):
 
 
 @dataclass
-class StepSave:
-    """The `Escort` of one step's save."""
+class StepSave(Escort):
+    """The work around one step's save."""
 
     keeper: Keeper
     number: int

@@ -12,6 +12,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeVar, Unpack, overload
 
+from jaxckpt.devices.team import process
 from jaxckpt.errors import CheckpointError
 from jaxckpt.loading.load import LoadArgs, load
 from jaxckpt.manager import cleaning, lookup, resuming, run
@@ -25,7 +26,6 @@ from jaxckpt.options import Options, or_default
 from jaxckpt.saving.handle import SaveHandle
 from jaxckpt.saving.save import start_save
 from jaxckpt.storage.locate import open_store
-from jaxckpt.team import process
 from jaxckpt.text import printable
 
 T = TypeVar("T")
@@ -160,14 +160,14 @@ class CheckpointManager:
         *,
         init: Callable[[], T] | None = None,
         fallback: bool = False,
-        **args: Unpack[LoadArgs],
+        **load_args: Unpack[LoadArgs],
     ) -> tuple[T, int | None]:
         """The latest step's tree and number, or `(init() if init else like, None)` if none ever committed.
 
         A damaged latest step raises `CorruptCheckpointError`, which names the last good one. `fallback=True`
-        takes that one with a warning, and lets `save` replace the damaged steps. `args` are those of `load`.
+        takes that one with a warning, and lets `save` replace the damaged steps. `load_args` go to `load`.
         """
-        options, read = self._loader(like, args)
+        options, read = self._loader(like, load_args)
         self._settle()
         found = resuming.resume(self._store, read, fallback, options)
         if options.collective == self._options.collective:
@@ -176,12 +176,12 @@ class CheckpointManager:
         return (found.tree, found.step) if found.step is not None else (init() if init else like, None)
 
     @overload
-    def load(self, step: Which, like: None = None, **args: Unpack[LoadArgs]) -> Any: ...
+    def load(self, step: Which, like: None = None, **load_args: Unpack[LoadArgs]) -> Any: ...
     @overload
-    def load(self, step: Which, like: T, **args: Unpack[LoadArgs]) -> T: ...
-    def load(self, step: Which, like: Any = None, **args: Unpack[LoadArgs]) -> Any:
+    def load(self, step: Which, like: T, **load_args: Unpack[LoadArgs]) -> T: ...
+    def load(self, step: Which, like: Any = None, **load_args: Unpack[LoadArgs]) -> Any:
         """Load a step by its number, or the "latest" or "best" one. The rest is as in `jaxckpt.load`."""
-        options, read = self._loader(like, args)
+        options, read = self._loader(like, load_args)
         if isinstance(step, str):
             if step not in ("latest", "best"):
                 raise ValueError(f'step must be an integer, "latest" or "best", not {step!r}.')

@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from jaxckpt.devices.team import join
 from jaxckpt.options import Options
-from jaxckpt.team import join
 
 T = TypeVar("T")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgpack
 
+from jaxckpt.devices.team import Team
 from jaxckpt.errors import CoordinationError
 from jaxckpt.format.checksums import block_crcs
 from jaxckpt.format.node_codec import encode_node, encode_value
@@ -18,7 +19,6 @@ from jaxckpt.options import Options
 from jaxckpt.plan.writes import everything
 from jaxckpt.saving.contents import Array, Contents, chunk_target
 from jaxckpt.saving.writer import fetch
-from jaxckpt.team import Team
 from jaxckpt.text import array_text, printable
 
 _SHOWN = 10

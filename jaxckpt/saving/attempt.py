@@ -7,7 +7,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from jaxckpt import memory
+from jaxckpt import collector, memory
+from jaxckpt.devices.team import Team
 from jaxckpt.errors import CheckpointExistsError, CoordinationError
 from jaxckpt.format import compression, layout, zarr_metadata
 from jaxckpt.format.array_codec import ArrayRecord
@@ -16,6 +17,7 @@ from jaxckpt.options import Options
 from jaxckpt.saving import snapshot
 from jaxckpt.saving.agreement import check_agreement
 from jaxckpt.saving.contents import Contents
+from jaxckpt.saving.escort import NO_ESCORT, Escort
 from jaxckpt.saving.headway import Headway
 from jaxckpt.saving.merge import merge, own_report
 from jaxckpt.saving.turns import Turn
@@ -23,7 +25,6 @@ from jaxckpt.saving.writer import Writer
 from jaxckpt.sources.detect import format_of
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store, Write
-from jaxckpt.team import Team
 from jaxckpt.text import printable
 from jaxckpt.workers import Workers, usable_cores
 
@@ -60,10 +61,10 @@ class Attempt:
     def done(self) -> int:
         return self._writer.done if self._writer else 0
 
-    def run(self) -> int:
+    def run(self, escort: Escort = NO_ESCORT) -> int:
         """Write and commit, with the other processes. Returns the bytes of the checkpoint's arrays."""
         try:
-            nbytes = self._run()
+            nbytes = self._run(escort)
         except BaseException as error:
             self.abandon(error)
             # A process that fails removes the attempt, which makes others fail for misleading reasons.
@@ -88,13 +89,13 @@ class Attempt:
         finally:
             self._close()
 
-    def _run(self) -> int:
+    def _run(self, escort: Escort) -> int:
         contents, team, store = self.contents, self.team, self.store
         compressed = self._compressors is not None
         self.turn.wait(team.poll)
         if team.count > 1:
             check_agreement(team, contents, store.url, self._overwrite, self.options)
-        attempt = self._id = team.agree(None, lambda _: self._begin())
+        attempt = self._id = team.agree(None, lambda _: self._begin(escort))
         if team.index and not store.exists(_root_group(attempt)):
             raise CoordinationError(
                 f"The storage is not shared: process {team.index} cannot see what process 0 wrote at "
@@ -113,17 +114,25 @@ class Attempt:
         described.result()
         store.sync([_root_group(attempt), *writer.keys, *(document.key for document in documents)])
 
+        replaced = None
+
         def publish(reports: Sequence[Any]) -> int:
-            manifest = merge(attempt, contents, records, compressed, reports)
-            data = encode_manifest(manifest)
+            nonlocal replaced
+            with collector.paused():
+                manifest = merge(attempt, contents, records, compressed, reports)
+                data = encode_manifest(manifest)
             team.seal()
-            commit.commit(store, attempt, data, overwrite=self._overwrite)
+            replaced = commit.commit(store, attempt, data, overwrite=self._overwrite)
             return sum([record.info.nbytes for record in manifest.arrays])
 
-        return team.agree(writer.report() | own_report(contents, records), publish)
+        nbytes = team.agree(writer.report() | own_report(contents, records), publish)
+        if replaced:  # only now, since the others would take a long removal for a stall
+            commit.discard(store, replaced)
+        return nbytes
 
-    def _begin(self) -> str:
+    def _begin(self, escort: Escort) -> str:
         """On process 0: refuse a place that is taken, and write a file for the others to look for."""
+        escort.before(self.team.check)
         if not self._overwrite:
             found = format_of(self.store.list(depth=2) or ())
             if found == "jaxckpt":
@@ -136,6 +145,7 @@ class Attempt:
                 )
         self._id = layout.new_attempt()
         self._queue.write([Write(_root_group(self._id), [zarr_metadata.GROUP])]).result()
+        escort.begun(self._id)
         return self._id
 
     def _records(self) -> list[ArrayRecord]:

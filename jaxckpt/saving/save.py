@@ -3,40 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-from jaxckpt import memory
+from jaxckpt import collector, memory
+from jaxckpt.devices.team import join
 from jaxckpt.options import Options, or_default
 from jaxckpt.progress import progress_bar
 from jaxckpt.saving.attempt import Attempt
-from jaxckpt.saving.contents import Contents
+from jaxckpt.saving.escort import NO_ESCORT, Escort
 from jaxckpt.saving.handle import Outcome, SaveHandle, SaveStats
 from jaxckpt.saving.snapshot import take_snapshot
 from jaxckpt.saving.survey import survey
-from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
-from jaxckpt.team import Team, join
-
-
-class Escort(Protocol):
-    """Work around a background save, on the save's own thread, so that it too finishes at exit."""
-
-    def before(self, check: Callable[[], None]) -> None:
-        """On process 0, before anything is written. `check` is `Team.check`."""
-
-    def begun(self, attempt: str) -> None:
-        """On process 0, once the attempt has its id. A failure here or in `before` fails the save."""
-
-    def ended(self, committed: bool) -> None:
-        """Before anyone who waits for the save is woken. It must not raise."""
-
-    def after(self) -> None:
-        """Once they have been."""
 
 
 def save(
@@ -95,15 +79,15 @@ def start_save(
     overwrite: bool,
     metadata: Any,
     options: Options,
-    escort: Escort | None = None,
+    escort: Escort = NO_ESCORT,
 ) -> SaveHandle:
     """`save_async`, with room for an escort."""
     began = time.perf_counter()
-    attempt = _prepare(path, tree, overwrite, metadata, options, escort)
+    attempt = _prepare(path, tree, overwrite, metadata, options)
     outcome = Outcome(attempt.store.url)
     handle = SaveHandle(outcome, lambda: _bar(attempt))
     returned = threading.Event()
-    blocked = 0.0
+    blocked, complete = math.inf, False
 
     def run() -> None:
         # Work that begins at once would take the GIL from a caller that is about to leave.
@@ -111,7 +95,7 @@ def start_save(
             returned.wait()
         result: Callable[[], SaveStats] | BaseException
         try:
-            nbytes = attempt.run()
+            nbytes = attempt.run(escort)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold buffers
             result = error
@@ -119,13 +103,14 @@ def start_save(
             seconds = time.perf_counter() - began
             result = lambda: _stats(attempt, nbytes, min(blocked, seconds), seconds)  # noqa: E731
         try:
-            if escort:
-                escort.ended(not isinstance(result, BaseException))
+            escort.ended(not isinstance(result, BaseException))
         finally:
             outcome.end(result)
-        if escort:
-            escort.after()
+        escort.after()
 
+    if not threading.main_thread().is_alive():  # as in an `atexit` hook, after which nothing joins a thread
+        run()
+        return handle
     thread = threading.Thread(target=run, name="jaxckpt save", daemon=False)  # so that exit waits for it
     try:
         attempt.turn.join()
@@ -147,33 +132,14 @@ def start_save(
     return handle
 
 
-class _Escorted(Attempt):
-    def __init__(
-        self, store: Store, contents: Contents, team: Team, overwrite: bool, options: Options, escort: Escort
-    ) -> None:
-        super().__init__(store, contents, team, overwrite, options)
-        self._escort = escort
-
-    def _begin(self) -> str:
-        self._escort.before(self.team.check)
-        attempt = super()._begin()
-        self._escort.begun(attempt)
-        return attempt
-
-
+@collector.paused()
 def _prepare(
-    path: str | os.PathLike[str],
-    tree: Any,
-    overwrite: bool,
-    metadata: Any,
-    options: Options,
-    escort: Escort | None = None,
+    path: str | os.PathLike[str], tree: Any, overwrite: bool, metadata: Any, options: Options
 ) -> Attempt:
     team = join(options)  # first, so that the others hear at once if this process refuses its tree
     try:
         store = open_store(path, options)
-        parts = store, survey(tree, metadata, team, options), team, bool(overwrite), options
-        return _Escorted(*parts, escort) if escort else Attempt(*parts)
+        return Attempt(store, survey(tree, metadata, team, options), team, bool(overwrite), options)
     except BaseException as error:
         team.fail(error)
         team.close()

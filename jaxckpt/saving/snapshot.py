@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from jaxckpt import collector
 from jaxckpt.plan.writes import everything
 from jaxckpt.saving.contents import Array, Contents
 from jaxckpt.streaming import Allowance
@@ -25,6 +26,7 @@ if hasattr(os, "register_at_fork"):  # a child has none of its parent's saves
     os.register_at_fork(after_in_child=held.reset)
 
 
+@collector.paused()
 def take_snapshot(contents: Contents, room: int) -> bool:
     """Detach each array that fits in `room`, over all pending saves. True if they all did.
 

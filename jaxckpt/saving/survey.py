@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxckpt.devices import to_host
 from jaxckpt.devices.shardings import logical_spec, shards_of
+from jaxckpt.devices.team import Team
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format.arrays import ArrayInfo, MeshSpec
 from jaxckpt.format.node_codec import decode_value, encode_value
@@ -19,7 +20,6 @@ from jaxckpt.plan.boxes import Shape
 from jaxckpt.plan.chunks import chunk_shape
 from jaxckpt.plan.writes import Grid
 from jaxckpt.saving.contents import Array, Contents, NumPySupply, chunk_target, plan_contents
-from jaxckpt.team import Team
 from jaxckpt.text import printable
 from jaxckpt.tree.describe import describe
 

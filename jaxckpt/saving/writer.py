@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from jaxckpt.devices.team import Team
 from jaxckpt.format import compression, layout
 from jaxckpt.format.array_codec import ArrayRecord
 from jaxckpt.format.chunk_table import OWN_FILE, table_of
@@ -16,7 +17,6 @@ from jaxckpt.saving import snapshot
 from jaxckpt.saving.contents import Array, Contents
 from jaxckpt.storage.base import Bytes, Queue, Write
 from jaxckpt.streaming import UNCOPIED_SHARE, stream
-from jaxckpt.team import Team
 from jaxckpt.workers import Workers
 
 _LARGEST_PACK = 2**28

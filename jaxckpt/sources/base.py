@@ -59,7 +59,7 @@ class Source(Protocol):
         """Whether the format lets a reader tell damaged array bytes from good ones."""
 
     def check_backed(self, arrays: Sequence[tuple[int, str]]) -> None:
-        """Raise unless storage holds enough bytes for these (array, leaf path). Called before allocating them."""
+        """Before these (array, leaf path) are allocated, raise unless storage holds enough bytes."""
 
     def reader(self) -> Reader: ...
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxckpt import collector
 from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from jaxckpt.format import layout, limits
 from jaxckpt.format.arrays import ArrayInfo
@@ -44,7 +45,8 @@ def open_own(store: Store, options: Options) -> OwnSource | None:
         if (store.size(layout.MANIFEST) or 0) > limits.MANIFEST_BYTES:
             raise unreadable(where, f"it is over the limit of {limits.MANIFEST_BYTES:,} bytes")
         data = store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES)
-    return None if data is None else OwnSource(store, options, decode_manifest(data, where))
+    with collector.paused():
+        return None if data is None else OwnSource(store, options, decode_manifest(data, where))
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from jaxckpt.plan.boxes import Box, whole, within
 from jaxckpt.sources.base import Fill
 
 Values = npt.NDArray[Any]
+Casts = list[tuple[Values, Values]]  # a destination, and its value in another dtype
 
 
 def request(
@@ -22,8 +23,9 @@ def request(
     leaf: str,
     regions: Sequence[tuple[Box, Values]],
     fills: list[Fill],
-) -> Callable[[], None]:
-    """Add to `fills` what `regions` need. Call the result once they are read, to convert what has to be.
+    casts: Casts,
+) -> None:
+    """Add to `fills` the reads that `regions` need, and to `casts` what is left to do once those are done.
 
     A source is a saved array's position, or a value that is in memory already.
     """
@@ -34,7 +36,6 @@ def request(
                 layers.setdefault(layer, []).append((box[1:], view[at, ...]))
         elif view.size:
             layers.setdefault(0, []).append((box, view))
-    casts: list[tuple[Values, Values]] = []
     for layer, boxes in layers.items():
         source = sources[layer]
         if not isinstance(source, int):
@@ -47,9 +48,9 @@ def request(
             boxes = buffers
         fills.append(Fill(source, leaf, boxes))
 
-    def finish() -> None:
-        for view, value in casts:
-            # ml_dtypes cannot convert between every pair of its own types; float32 holds them all exactly.
-            view[...] = value if np.can_cast(value.dtype, view.dtype, "unsafe") else value.astype(np.float32)
 
-    return finish
+def apply_casts(casts: Casts) -> None:
+    while casts:
+        view, value = casts.pop()
+        # ml_dtypes cannot convert between every pair of its own types; float32 holds them all exactly.
+        view[...] = value if np.can_cast(value.dtype, view.dtype, "unsafe") else value.astype(np.float32)

@@ -13,9 +13,10 @@ from jaxckpt.text import printable
 _log = logging.getLogger("jaxckpt")
 
 
-def commit(store: Store, attempt: str, manifest: bytes, *, overwrite: bool) -> None:
+def commit(store: Store, attempt: str, manifest: bytes, *, overwrite: bool) -> str | None:
     """Publish the manifest of an attempt whose data is written and synced.
 
+    Returns the attempt that it replaced, if any, for the caller to `discard`.
     On failure the caller must delete nothing. The attempt is discarded here, unless it may be the checkpoint.
     """
     try:
@@ -34,8 +35,8 @@ def commit(store: Store, attempt: str, manifest: bytes, *, overwrite: bool) -> N
     else:
         if not published:
             _settle(store, attempt, None, overwrite)
-    if old is not None and (replaced := attempt_of(old)) not in (None, attempt):
-        discard(store, replaced)
+    replaced = None if old is None else attempt_of(old)
+    return None if replaced == attempt else replaced
 
 
 def _settle(store: Store, attempt: str, error: StorageError | None, overwrite: bool) -> None:

@@ -43,7 +43,7 @@ class LocalStore:
 
     def size(self, key: str) -> int | None:
         path = self.where(key)
-        with _failing(path, "read"), contextlib.suppress(*_ABSENT):
+        with failing(path, "read"), contextlib.suppress(*_ABSENT):
             status = os.stat(path)
             if stat.S_ISREG(status.st_mode):
                 return status.st_size
@@ -53,7 +53,7 @@ class LocalStore:
         if not self.exists(key):  # a FIFO or a device is no file, and could block for ever
             return None
         path = self.where(key)
-        with _failing(path, "read"), contextlib.suppress(*_ABSENT), open(path, "rb") as file:
+        with failing(path, "read"), contextlib.suppress(*_ABSENT), open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size  # of the file that is open, in case it was just replaced
             stop = size if stop is None else min(stop, size)
             if start >= stop:
@@ -69,7 +69,7 @@ class LocalStore:
         while folders:
             folder, level = folders.pop()
             path = os.path.join(top, folder) if folder else top
-            with _failing(path, "list"), contextlib.suppress(*_ABSENT), os.scandir(path) as entries:
+            with failing(path, "list"), contextlib.suppress(*_ABSENT), os.scandir(path) as entries:
                 for entry in entries:
                     link = entry.is_symlink()
                     if not (os.path.isdir(entry) if link else entry.is_dir()):
@@ -102,7 +102,7 @@ class LocalStore:
             sync_folders(paths)
         else:
             for path in paths:
-                with _failing(path, "sync"):
+                with failing(path, "sync"):
                     _sync_folder(path)
         _sync_ancestors(self.url)
 
@@ -111,16 +111,16 @@ class LocalStore:
         folder = os.path.dirname(path)
         new = [name for name in {folder, os.path.dirname(staged)} if not os.path.isdir(name)]
         try:
-            with _failing(staged, "write"):
+            with failing(staged, "write"):
                 for name in new:
                     os.makedirs(name, exist_ok=True)
                 _write_synced(staged, data)
             if new:
                 _sync_ancestors(folder)
-            with _failing(path, "write"):
+            with failing(path, "write"):
                 if replace:
                     os.replace(staged, path)
-                elif not _create(staged, path):
+                elif not create_file(staged, path):
                     return False
         finally:
             with contextlib.suppress(OSError):
@@ -144,7 +144,7 @@ class LocalStore:
             if not inside(key.strip("/").rpartition("/")[0]):
                 continue
             path = self.where(key)
-            with _failing(path, "delete"), contextlib.suppress(*_ABSENT):
+            with failing(path, "delete"), contextlib.suppress(*_ABSENT):
                 if key.endswith("/"):
                     _remove_if_empty(path)
                 else:
@@ -156,7 +156,7 @@ class LocalStore:
 
 
 @contextlib.contextmanager
-def _failing(path: str, action: str) -> Iterator[None]:
+def failing(path: str, action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -172,7 +172,7 @@ def _write_synced(path: str, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _create(staged: str, path: str) -> bool:
+def create_file(staged: str, path: str) -> bool:
     """Give the staged file the name `path`, unless that is taken."""
     try:
         os.link(staged, path)
@@ -202,7 +202,7 @@ def _remove_if_empty(path: str) -> None:
 def _sync_folder(path: str | Path) -> None:
     if os.name == "nt":  # Windows cannot open a folder
         return
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECTORY", 0))
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -217,7 +217,7 @@ def _sync_ancestors(path: str) -> None:
 
     Any may be new, made by this process, another, or a save that crashed. An unchanged one is cheap.
     """
-    with _failing(path, "sync"):
+    with failing(path, "sync"):
         device = os.stat(path).st_dev
     for folder in Path(os.path.realpath(path)).parents:
         try:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from jaxckpt import memory
 from jaxckpt.options import Options
 from jaxckpt.storage.base import Bytes, Store
-from jaxckpt.storage.local import LocalStore, _create, _failing
+from jaxckpt.storage.local import LocalStore, create_file, failing
 
 _LARGEST_REQUEST = 5 * 2**30  # S3's limit
 _COMPARED = 2**24
@@ -38,18 +38,18 @@ def create(store: Store, key: str, parts: Iterable[Bytes | bytes]) -> bool:
 def _create_local(store: LocalStore, path: str, parts: Iterable[Bytes | bytes]) -> bool:
     folder, name = os.path.split(path)
     staged = os.path.join(folder, f"{name[:40]}.{os.urandom(6).hex()}.partial")
-    with _failing(path, "write"):
+    with failing(path, "write"):
         os.makedirs(folder, exist_ok=True)
         file = open(staged, "xb")  # noqa: SIM115 - what `parts` raises must not pass for a failure to write
     try:
         for part in parts:
-            with _failing(path, "write"):
+            with failing(path, "write"):
                 file.write(memoryview(part))  # type: ignore[arg-type]
-        with _failing(path, "write"):
+        with failing(path, "write"):
             file.flush()
             os.fsync(file.fileno())
             file.close()
-            created = _create(staged, path)
+            created = create_file(staged, path)
     finally:
         with contextlib.suppress(OSError):
             file.close()

@@ -150,6 +150,8 @@ def test_the_public_fallbacks_give_the_same_as_the_shortcuts(tmp_path, monkeypat
     quick = both(tmp_path / "quick")
     assert jax_internals._put is not None
     monkeypatch.setattr(jax_internals, "_put", None)
-    monkeypatch.setattr(to_host, "shard_arrays", lambda array: jax_internals.shard_arrays(Public(array)))
-    monkeypatch.setattr(to_host, "host_values", lambda xs: jax_internals.host_values([*map(Public, xs)]))
+    shard_arrays, host_values = jax_internals.shard_arrays, jax_internals.host_values
+    for module in (to_host, jax_internals):
+        monkeypatch.setattr(module, "shard_arrays", lambda array: shard_arrays(Public(array)))
+        monkeypatch.setattr(module, "host_values", lambda xs: host_values([*map(Public, xs)]))
     assert both(tmp_path / "public") == quick

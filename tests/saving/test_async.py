@@ -212,6 +212,7 @@ EXIT = """
     jaxckpt.save_async(f"{folder}/pending", [jnp.arange(9), jnp.ones(4, jnp.int4)], options=options)
     kept = jaxckpt.save_async(f"{folder}/taken", 1, options=options)
     atexit.register(jaxckpt.save, f"{folder}/hook", jnp.arange(9), options=options)
+    atexit.register(jaxckpt.save_async, f"{folder}/late", jnp.arange(2**20), options=options)
 """
 
 

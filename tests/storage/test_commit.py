@@ -34,7 +34,8 @@ def begin(store):
 
 
 def finish(store, attempt, overwrite=False):
-    commit(store, attempt, manifest_of(attempt), overwrite=overwrite)
+    if replaced := commit(store, attempt, manifest_of(attempt), overwrite=overwrite):
+        discard(store, replaced)
     return attempt
 
 

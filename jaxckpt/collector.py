@@ -1,0 +1,24 @@
+"""Keeps Python's cycle collector out of short bursts of bookkeeping."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Use it around work that makes a few objects for each leaf, and never around I/O.
+
+    A few thousand leaves set off a full collection, which walks the whole program's heap, finds nothing, and
+    takes as long as the work itself.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
