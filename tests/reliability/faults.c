@@ -21,14 +21,33 @@
 #include <unistd.h>
 
 // `Op` and `Action` in victim.py.
-enum op { CREATE, WRITE, MKDIR, LINK, RENAME, UNLINK, RMDIR, SYNC, OPEN, READ, STAT, LIST, CLOSE, DIRECT, LOCK, NOTE };
+enum op {
+    CREATE,
+    WRITE,
+    MKDIR,
+    LINK,
+    RENAME,
+    UNLINK,
+    RMDIR,
+    SYNC,
+    OPEN,
+    READ,
+    STAT,
+    LIST,
+    CLOSE,
+    DIRECT,
+    LOCK,
+    NOTE
+};
 enum action { NOTHING, KILL, FAIL, FAIL_LATE, SHORT, INTERRUPT, STALL };
 #define FILES 4096
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;  // held through each call, so the log has their order
+static pthread_mutex_t lock =
+    PTHREAD_MUTEX_INITIALIZER;  // held through each call, so the log has their order
 static char root[PATH_MAX], *paths[FILES];
 static _Atomic pid_t armed;  // a child of the victim is left alone
 static atomic_bool stalled, released;
+static atomic_int open_files;
 static int log_file = -1, error;
 static unsigned counted;  // a bit for each kind of operation
 static long count, first;
@@ -87,7 +106,11 @@ static long end(struct call call, long result, int64_t offset, const struct iove
     return failure ? -1 : result;
 }
 
-#define REAL(name) ({ static void *found; (__typeof__(&name))(found ? found : (found = dlsym(RTLD_NEXT, #name))); })
+#define REAL(name)                                                              \
+    ({                                                                          \
+        static void *found;                                                     \
+        (__typeof__(&name))(found ? found : (found = dlsym(RTLD_NEXT, #name))); \
+    })
 #define UNLESS_FAILED(call, work) ((call).action == FAIL ? -1 : (work))
 #define PLAIN(name, op, path, parameters, ...)                                      \
     int name parameters {                                                           \
@@ -100,17 +123,17 @@ static const char *path_of(int file) { return file >= 0 && file < FILES ? paths[
 static int open_path(const char *path, int flags, mode_t mode) {
     struct call call = begin(flags & O_CREAT ? CREATE : OPEN, path);
     int file = UNLESS_FAILED(call, syscall(SYS_openat, AT_FDCWD, path, flags, mode));
-    if (file >= 0 && file < FILES) paths[file] = call.path ? strdup(path) : NULL;
+    if (file >= 0 && file < FILES && call.path) paths[file] = strdup(path), open_files++;
     return end(call, file, 0, NULL, 0);
 }
 
-#define OPENS(name)                                          \
-    int name(const char *path, int flags, ...) {             \
-        va_list rest;                                        \
-        va_start(rest, flags);                               \
-        mode_t mode = va_arg(rest, mode_t);                  \
-        va_end(rest);                                        \
-        return open_path(path, flags, mode);                 \
+#define OPENS(name)                              \
+    int name(const char *path, int flags, ...) { \
+        va_list rest;                            \
+        va_start(rest, flags);                   \
+        mode_t mode = va_arg(rest, mode_t);      \
+        va_end(rest);                            \
+        return open_path(path, flags, mode);     \
     }
 OPENS(open)
 OPENS(open64)
@@ -119,7 +142,9 @@ int close(int file) {  // Linux closes the file even when it reports an error
     char *path = (char *)path_of(file);
     if (path) paths[file] = NULL;
     struct call call = begin(CLOSE, path);
-    return end(call, REAL(close)(file), 0, NULL, 0);
+    int result = end(call, REAL(close)(file), 0, NULL, 0);
+    if (path) free(path), open_files--;
+    return result;
 }
 
 static ssize_t write_at(int file, const struct iovec *data, int parts, off_t offset) {
@@ -130,19 +155,24 @@ static ssize_t write_at(int file, const struct iovec *data, int parts, off_t off
         data = &half, parts = 1;
     }
     off_t at = offset < 0 ? lseek(file, 0, SEEK_CUR) : offset;
-    ssize_t done = UNLESS_FAILED(
-        call, offset < 0 ? syscall(SYS_writev, file, data, parts) : syscall(SYS_pwritev, file, data, parts, offset, 0));
+    ssize_t done = UNLESS_FAILED(call, offset < 0 ? syscall(SYS_writev, file, data, parts)
+                                                  : syscall(SYS_pwritev, file, data, parts, offset, 0));
     return end(call, done, at, data, (size_t)done);
 }
 
 ssize_t write(int file, const void *data, size_t size) {
-    return path_of(file) ? write_at(file, &(struct iovec){(void *)data, size}, 1, -1) : REAL(write)(file, data, size);
+    return path_of(file) ? write_at(file, &(struct iovec){(void *)data, size}, 1, -1)
+                         : REAL(write)(file, data, size);
 }
 ssize_t writev(int file, const struct iovec *data, int parts) {
     return path_of(file) ? write_at(file, data, parts, -1) : REAL(writev)(file, data, parts);
 }
-ssize_t pwritev(int file, const struct iovec *data, int parts, off_t at) { return write_at(file, data, parts, at); }
-ssize_t pwritev64(int file, const struct iovec *data, int parts, off_t at) { return write_at(file, data, parts, at); }
+ssize_t pwritev(int file, const struct iovec *data, int parts, off_t at) {
+    return write_at(file, data, parts, at);
+}
+ssize_t pwritev64(int file, const struct iovec *data, int parts, off_t at) {
+    return write_at(file, data, parts, at);
+}
 
 #define READS(name, parameters, ...)                                                \
     ssize_t name parameters {                                                       \
@@ -154,10 +184,10 @@ READS(read, (int file, void *data, size_t size), file, data, size)
 READS(pread, (int file, void *data, size_t size, off_t at), file, data, size, at)
 READS(pread64, (int file, void *data, size_t size, off_t at), file, data, size, at)
 
-#define NAMES(name, op)                                                                    \
-    int name(const char *from, const char *to) {                                           \
-        struct call call = begin(op, to);                                                  \
-        struct iovec source = {(void *)from, strlen(from)};                                \
+#define NAMES(name, op)                                                                          \
+    int name(const char *from, const char *to) {                                                 \
+        struct call call = begin(op, to);                                                        \
+        struct iovec source = {(void *)from, strlen(from)};                                      \
         return end(call, UNLESS_FAILED(call, REAL(name)(from, to)), 0, &source, source.iov_len); \
     }
 NAMES(link, LINK)
@@ -183,16 +213,17 @@ DIR *opendir(const char *path) {
     return end(call, folder ? 0 : -1, 0, NULL, 0) ? NULL : folder;
 }
 
-#define CONTROLS(name)                                                                                       \
-    int name(int file, int command, ...) {                                                                   \
-        va_list rest;                                                                                        \
-        va_start(rest, command);                                                                             \
-        long value = va_arg(rest, long);                                                                     \
-        va_end(rest);                                                                                        \
-        bool direct = command == F_SETFL && value & O_DIRECT;                                                \
-        bool locks = command == F_SETLK || command == F_SETLKW || command == F_OFD_SETLK || command == F_OFD_SETLKW; \
-        struct call call = begin(direct ? DIRECT : LOCK, direct || locks ? path_of(file) : NULL);            \
-        return end(call, UNLESS_FAILED(call, REAL(name)(file, command, value)), 0, NULL, 0);                 \
+#define CONTROLS(name)                                                                                      \
+    int name(int file, int command, ...) {                                                                  \
+        va_list rest;                                                                                       \
+        va_start(rest, command);                                                                            \
+        long value = va_arg(rest, long);                                                                    \
+        va_end(rest);                                                                                       \
+        bool direct = command == F_SETFL && value & O_DIRECT;                                               \
+        bool locks =                                                                                        \
+            command == F_SETLK || command == F_SETLKW || command == F_OFD_SETLK || command == F_OFD_SETLKW; \
+        struct call call = begin(direct ? DIRECT : LOCK, direct || locks ? path_of(file) : NULL);           \
+        return end(call, UNLESS_FAILED(call, REAL(name)(file, command, value)), 0, NULL, 0);                \
     }
 CONTROLS(fcntl)
 CONTROLS(fcntl64)
@@ -201,12 +232,15 @@ CONTROLS(fcntl64)
 void faults_arm(const char *folder, int log, unsigned kinds, long at, int what, int number, int for_good) {
     strncpy(root, folder, sizeof root - 1);
     log_file = log, counted = kinds, first = at, action = what, error = number, lasting = for_good;
-    count = 0, stalled = released = false;
+    memset(paths, 0, sizeof paths);
+    count = open_files = 0, stalled = released = false;
     armed = getpid();
 }
 
 void faults_disarm(void) {
     released = true;
+    // tensorstore may close a file after it has answered, and that belongs to this count.
+    for (int waited = 0; open_files && waited < 5000; waited++) usleep(1000);
     pthread_mutex_lock(&lock);
     armed = 0;
     pthread_mutex_unlock(&lock);

@@ -1,5 +1,6 @@
 """Ctrl-C at any point of a save, load or wait leaves nothing half visible, and nothing held."""
 
+import gc
 import os
 import signal
 import sys
@@ -48,6 +49,7 @@ def assert_nothing_is_held():
             thread.join()
     assert not turns._Lines.waiting, "later saves to this path would wait for ever"
     assert (snapshot.held.snapshots.used, snapshot.held.windows.used) == (0, 0)
+    assert gc.isenabled()
 
 
 def interrupt_at(place, work, path, settings):
