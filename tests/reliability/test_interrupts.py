@@ -114,13 +114,17 @@ def test_ctrl_c_at_any_point_of_a_manager(victim, root):
 
 
 def interrupted(work, path, settings):
+    dropped = []  # Python drops an exception that comes while a finalizer runs
+    sys.unraisablehook = lambda unraisable: dropped.append(unraisable.exc_type)
     try:
         work(path, settings)
-        time.sleep(10)  # the signal was sent, but not yet handled
+        time.sleep(0 if dropped else 10)  # the signal was sent, but not yet handled
     except KeyboardInterrupt:
         assert_nothing_is_held()
         return True
-    return False
+    finally:
+        sys.unraisablehook = sys.__unraisablehook__
+    return dropped == [KeyboardInterrupt]
 
 
 def test_a_real_sigint_at_any_file_operation(victim, root, engine, work):
@@ -143,27 +147,37 @@ MANY = {f"w{n}": (16, 1024) for n in range(200)}
 def interrupt_a_stalled(name, path, settings):
     """Press Ctrl-C while the storage hangs, and let the storage go on only once Python has noticed."""
 
+    noticed = threading.Event()
+
     def press():
         wait_for_stall()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        while not noticed.wait(0.02):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.1)  # for the work to be dropped
+        release()
 
-    def notice(*_):
-        threading.Timer(0.1, release).start()
-        raise KeyboardInterrupt
+    def notice(_, frame):
+        # Only a press that finds the caller waiting counts.
+        if frame.f_code.co_name in ("result", "wait") and not seen:
+            seen.append(True)
+            noticed.set()
+            raise KeyboardInterrupt
 
-    tree, handle = state(1, MANY), None
+    tree, handle, seen = state(1, MANY), None, []
+    presser = threading.Thread(target=press)
     before = signal.signal(signal.SIGINT, notice)
     try:
         with pytest.raises(KeyboardInterrupt):
             if name == "wait":
                 handle = jaxckpt.save_async(path, tree, overwrite=True, options=settings)
-            threading.Thread(target=press).start()
+            presser.start()
             if name == "load":
                 jaxckpt.load(path, options=settings)
             elif name == "wait":
                 handle.wait()
             else:
                 getattr(jaxckpt, name)(path, tree, overwrite=True, options=settings)
+        presser.join()
         if handle:
             handle.wait()
         assert_nothing_is_held()

@@ -165,8 +165,11 @@ def serve(descriptor):
     gc.freeze()  # or each victim's collector would copy all of the server's pages
     pipe = Connection(descriptor)
     while pid := os.fork():
-        if os.waitpid(pid, 0)[1] == 0:
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if not code:
             os._exit(0)
+        if code != -signal.SIGKILL:
+            print(f"The victim ended with code {code}.", file=sys.stderr)
     try:
         pipe.send(os.getpid())
         while True:
@@ -186,7 +189,8 @@ def _answer(function, args, watch):
         return function(*args), None
     except BaseException as failure:
         failure.add_note("In the victim:\n" + "".join(traceback.format_tb(failure.__traceback__)))
-        return None, failure
+        # pytest's own failures cannot be pickled.
+        return None, failure if isinstance(failure, Exception) else AssertionError(traceback.format_exc())
     finally:
         faulthandler.cancel_dump_traceback_later()
         if watch:
