@@ -240,7 +240,7 @@ void faults_arm(const char *folder, int log, unsigned kinds, long at, int what, 
 void faults_disarm(void) {
     released = true;
     // tensorstore may close a file after it has answered, and that belongs to this count.
-    for (int waited = 0; open_files && waited < 5000; waited++) usleep(1000);
+    for (int waited = 0; open_files && waited < 2000; waited++) usleep(1000);
     pthread_mutex_lock(&lock);
     armed = 0;
     pthread_mutex_unlock(&lock);
