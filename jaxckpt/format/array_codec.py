@@ -48,7 +48,7 @@ def field(record: Any, name: str, kind: type[T], default: Any = _REQUIRED) -> T:
         value = default
     elif type(value) is not kind:
         raise ValueError(f"`{name}` is missing or is not of type {kind.__name__}")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def encode_arrays(records: Sequence[ArrayRecord]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def encode_arrays(records: Sequence[ArrayRecord]) -> dict[str, Any]:
     specs: dict[Spec, int] = {}
     arrays = []
     for info, chunk_shape, zarr in records:
-        entry = {
+        entry: dict[str, Any] = {
             "shape": info.shape,
             "dtype": dtype_name(info.dtype),
             "chunk_shape": chunk_shape,
