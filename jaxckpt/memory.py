@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import time
 from pathlib import Path
 
 from jaxckpt.options import Options
@@ -15,7 +17,13 @@ _WHEN_UNKNOWN = 8 * 2**30
 
 def memory_limit(options: Options) -> int:
     """The bytes that this process may use beyond the tree."""
-    return options.memory_limit or max(free_memory() // 2, 2**24)
+    return options.memory_limit or _default_limit(int(time.monotonic()))
+
+
+@functools.lru_cache(maxsize=1)
+def _default_limit(second: int) -> int:
+    """Looked up once a second at most, since a save asks several times while training waits."""
+    return max(free_memory() // 2, 2**24)
 
 
 def window(options: Options) -> int:

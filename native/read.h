@@ -17,6 +17,7 @@ struct read_job {
 struct read_span {
     size_t job, job_count;
     uint64_t start, stop;  // in the file
+    bool follows;          // the task of the span before reads this one too
 };
 
 struct read_batch {

@@ -49,5 +49,6 @@ def test_a_host_without_proc_still_has_a_limit(tmp_path):
 
 def test_the_default_is_half_of_what_is_free_and_the_window_stays_small(monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda: 100 * GIB)
+    monkeypatch.setattr(memory, "_default_limit", memory._default_limit.__wrapped__)
     assert memory.memory_limit(Options()) == 50 * GIB and memory.window(Options()) <= GIB
     assert memory.window(Options(memory_limit=GIB)) == GIB // 4

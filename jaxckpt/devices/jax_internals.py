@@ -22,6 +22,7 @@ try:
     from jax._src.core import ShapedArray, update_aval_with_sharding
     from jax._src.interpreters.pxla import batched_device_put as _put
     from jax._src.lib import xla_client  # type: ignore[attr-defined]
+    from jaxlib._jax import buffer_to_dlpack_managed_tensor as _to_dlpack
 except ImportError:
     _put = None
 
@@ -37,6 +38,19 @@ def shard_values(array: jax.Array, positions: Sequence[int]) -> list[npt.NDArray
         return host_values([array])  # which spares making an array for each replica
     arrays = shard_arrays(array)
     return host_values([arrays[position] for position in positions])
+
+
+def shard_capsules(array: Any, positions: Sequence[int]) -> list[Any] | None:
+    """DLPack capsules of CPU shards, or None if JAX has none to give.
+
+    They hold the memory just as views do, and are quicker to make.
+    """
+    try:
+        # A capsule relies on its shard never being deleted, so they come from a twin that only we can reach.
+        twins = array._rewrap_with_aval_and_sharding(array.aval, array.sharding)._arrays
+        return [_to_dlpack(twins[position]) for position in positions] if _put is not None else None
+    except (AttributeError, RuntimeError, TypeError):  # such as a dtype that DLPack has no name for
+        return None
 
 
 def host_values(shards: Sequence[Any]) -> list[npt.NDArray[Any]]:

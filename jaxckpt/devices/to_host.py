@@ -9,8 +9,8 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.devices import hardware
-from jaxckpt.devices.jax_internals import host_values, shard_arrays, shard_values
+from jaxckpt.devices import dlpack, hardware
+from jaxckpt.devices.jax_internals import host_values, shard_arrays, shard_capsules, shard_values
 from jaxckpt.devices.parts import take_part
 
 Slices = tuple[slice, ...] | None  # a part of a shard, or None for all of it
@@ -32,14 +32,18 @@ class HostShards:
     def __init__(self, array: jax.Array, positions: Mapping[int, int]) -> None:
         self._array: Any = array
         self._positions = positions
-        self._held: dict[int, npt.NDArray[Any]] = {}
+        self._dtype = array.dtype
+        self._held: dict[int, Any] = {}  # a view, or a capsule that becomes one on the save's thread
 
     def detach(self, shards: Sequence[int], pieces: Sequence[Piece] | None) -> None:
-        self._held = dict(zip(shards, self._views(shards)))
+        capsules = len(shards) > 1 and shard_capsules(self._array, [self._positions[n] for n in shards])
+        self._held = dict(zip(shards, capsules or self._views(shards)))
         self._array = None
 
     def fetch(self, shard: int, slices: Slices) -> Arrival:
         value = self._held[shard] if self._array is None else self._views([shard])[0]
+        if not isinstance(value, np.ndarray):
+            value = self._held[shard] = dlpack.view_of(value, self._dtype)
         return lambda: value if slices is None else value[slices]
 
     def _views(self, shards: Sequence[int]) -> list[npt.NDArray[Any]]:
@@ -50,8 +54,8 @@ class OffloadedShards(HostShards):
     """An accelerator's shards in host memory. A view would fail their donation, so a snapshot is a copy."""
 
     def detach(self, shards: Sequence[int], pieces: Sequence[Piece] | None) -> None:
-        super().detach(shards, pieces)
-        self._held = {shard: view.copy() for shard, view in self._held.items()}
+        self._held = {shard: view.copy() for shard, view in zip(shards, self._views(shards))}
+        self._array = None
 
     def _views(self, shards: Sequence[int]) -> list[npt.NDArray[Any]]:
         with jax.transfer_guard("allow"):

@@ -13,6 +13,7 @@ from jaxckpt.format.dtypes import dtype_name, dtype_named
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
+_MESH_FIELDS = ("names", "sizes", "types", "group", "whole", "local", "on_host")
 
 
 class ArrayRecord(NamedTuple):
@@ -73,8 +74,20 @@ def encode_arrays(records: Sequence[ArrayRecord]) -> dict[str, Any]:
         entry.update(item for item in optional if item[1])
         arrays.append(entry)
     meshes: dict[MeshSpec, int] = {}
-    entries = [{**spec._asdict(), "mesh": meshes.setdefault(spec.mesh, len(meshes))} for spec in specs]
-    return {"meshes": [mesh._asdict() for mesh in meshes], "specs": entries, "arrays": arrays}
+    entries = [
+        {
+            "mesh": meshes.setdefault(mesh, len(meshes)),
+            "partition": partition,
+            "memory_kind": kind,
+            "committed": committed,
+        }
+        for mesh, partition, kind, committed in specs
+    ]
+    return {
+        "meshes": [dict(zip(_MESH_FIELDS, mesh, strict=True)) for mesh in meshes],
+        "specs": entries,
+        "arrays": arrays,
+    }
 
 
 def decode_arrays(manifest: dict[str, Any]) -> list[ArrayRecord]:
@@ -84,11 +97,12 @@ def decode_arrays(manifest: dict[str, Any]) -> list[ArrayRecord]:
     arrays = field(manifest, "arrays", list)
     if len(arrays) > limits.LEAVES:
         raise ValueError(f"it has {len(arrays):,} arrays, and the limit is {limits.LEAVES:,}")
-    records = []
+    records: list[ArrayRecord] = []
     for index, entry in enumerate(arrays):
         try:
-            records.append(_array(entry, specs))
-        except ValueError as error:
+            repeats = index and entry == arrays[index - 1]  # common among small arrays, where time goes
+            records.append(records[-1] if repeats else _array(entry, specs))
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"in array {index}, {error}") from None
     return records
 
@@ -100,7 +114,7 @@ def _array(entry: Any, specs: list[Spec]) -> ArrayRecord:
     shape, chunk_shape = _counts(entry, "shape", 0), _counts(entry, "chunk_shape", 1)
     if len(shape) != len(chunk_shape):
         raise ValueError("`shape` and `chunk_shape` differ in length")
-    if any([extent > (n or 1) for n, extent in zip(shape, chunk_shape)]):
+    if any(extent > (n or 1) for n, extent in zip(shape, chunk_shape)):
         raise ValueError("`chunk_shape` is larger than `shape`")
     if math.prod(filter(None, shape)) * dtype.itemsize > limits.ARRAY_BYTES:
         raise ValueError(f"the size is over the limit of {limits.ARRAY_BYTES:,} bytes")
@@ -151,7 +165,7 @@ def _spec(entry: Any, meshes: list[MeshSpec]) -> Spec:
 
 def _counts(entry: Any, name: str, least: int) -> tuple[int, ...]:
     counts = field(entry, name, list)
-    if len(counts) > limits.RANK or not all([type(n) is int and n >= least for n in counts]):
+    if len(counts) > limits.RANK or not all(type(n) is int and n >= least for n in counts):
         raise ValueError(f"`{name}` is not a list of at most {limits.RANK} whole numbers from {least} up")
     return tuple(counts)
 

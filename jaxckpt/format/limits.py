@@ -1,4 +1,4 @@
-"""What a reader accepts from a file, and so what a writer may produce. All are far above real models' needs."""
+"""What a reader accepts, and so what a writer may produce. All are far above real models' needs."""
 
 MANIFEST_BYTES = 2**30
 NESTING = 100

@@ -41,7 +41,7 @@ class Manifest:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    """One msgpack map. Its last four bytes, the value of its last field, are the CRC32C of all before them."""
+    """One msgpack map. Its last four bytes, which are its last field, are the CRC32C of all before them."""
     _check_chunks(manifest)
     fields = {
         "format": "jaxckpt",
@@ -177,9 +177,15 @@ def _check_chunks(manifest: Manifest) -> None:
         raise ValueError("a pack's name or size is invalid")
     if rows and (table.file.max() > len(manifest.packs) or table.offset.max() > limits.ARRAY_BYTES):
         raise ValueError("a chunk lies outside the packs")
+    # With the packs laid end to end, each chunk must begin where another ends.
     sizes = np.array([0, *(size for _, size in manifest.packs)], np.int64)
-    filled = np.bincount(table.file, weights=length, minlength=len(sizes))
-    if (filled[1:] != sizes[1:]).any() or (
-        ~own & (table.offset.astype(np.int64) + length > sizes[table.file])
-    ).any():
+    file, length = table.file[~own], length[~own]
+    starts = (np.cumsum(sizes) - sizes)[file] + table.offset[~own].astype(np.int64)
+    filled = np.bincount(file, weights=length, minlength=len(sizes))
+    inside = table.offset[~own].astype(np.int64) + length <= sizes[file]
+    if (
+        (filled != sizes).any()
+        or not inside.all()
+        or (np.sort(starts)[1:] != np.sort(starts + length)[:-1]).any()
+    ):
         raise ValueError("a pack's size does not agree with its chunks")

@@ -10,7 +10,7 @@ from typing import Any
 from jaxckpt import collector, memory
 from jaxckpt.devices.team import Team
 from jaxckpt.errors import CheckpointExistsError, CoordinationError
-from jaxckpt.format import compression, layout, zarr_metadata
+from jaxckpt.format import layout, zarr_metadata
 from jaxckpt.format.array_codec import ArrayRecord
 from jaxckpt.format.manifest import encode_manifest
 from jaxckpt.options import Options
@@ -42,8 +42,6 @@ class Attempt:
         self._id: str | None = None
         self._writer: Writer | None = None
         self._threads = contextlib.ExitStack()
-        if options.compression:
-            compression.codec()
         self._queue = self._threads.enter_context(contextlib.closing(store.queue()))
         self._headway = Headway(self._queue)
         team.moved = self._headway.moved

@@ -89,7 +89,10 @@ def _overlong(store: Store, key: str, owner: str, expected: int) -> str | None:
 def _wrong(store: Store, key: str, leaf: str | None, expected: bytes) -> str | None:
     data = store.read(key, 0, _LARGEST_DOCUMENT)
     with contextlib.suppress(ValueError, RecursionError):
-        if data is not None and json.loads(data) == json.loads(expected):
+        document = None if data is None else json.loads(data)
+        if isinstance(document, dict) and isinstance(document.get("attributes"), dict):
+            document["attributes"] = {}  # they are free for others to use, and do not affect the values
+        if document == json.loads(expected):
             return None
     owner = "a group" if leaf is None else f"leaf {printable(leaf)}"
     problem = "is missing" if data is None else "does not agree with the manifest"

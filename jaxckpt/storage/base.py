@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -133,9 +133,6 @@ class Store(Protocol):
 
         "/" is the store's own folder. With `ordered=False` a bucket removes many files at once.
         """
-
-    def kvstore(self, key: str = "") -> dict[str, Any]:
-        """A tensorstore spec for the folder at `key`, for formats that only tensorstore reads."""
 
 
 def damaged(store: Store, key: str, leaf: str, problem: str) -> CorruptCheckpointError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from jaxckpt.errors import CheckpointExistsError, StorageError
-from jaxckpt.format import layout
+from jaxckpt.format import layout, limits
 from jaxckpt.format.manifest import attempt_of
 from jaxckpt.storage.base import InDoubtError, NotDurableError, Store
 from jaxckpt.text import printable
@@ -20,7 +20,7 @@ def commit(store: Store, attempt: str, manifest: bytes, *, overwrite: bool) -> s
     On failure the caller must delete nothing. The attempt is discarded here, unless it may be the checkpoint.
     """
     try:
-        old = store.read(layout.MANIFEST) if overwrite else None
+        old = _manifest(store) if overwrite else None
     except StorageError:
         discard(store, attempt)
         raise
@@ -45,7 +45,7 @@ def _settle(store: Store, attempt: str, error: StorageError | None, overwrite: b
     When a reply is lost, the request that is sent again collides with its own first copy.
     """
     try:
-        current = store.read(layout.MANIFEST)
+        current = _manifest(store)
     except StorageError as unreadable:
         error = error or unreadable
         error.add_note("The save may have committed, so its files were kept.")
@@ -86,7 +86,7 @@ def discard(store: Store, attempt: str) -> None:
 
 def remove(store: Store) -> None:
     """Delete the checkpoint, if there is one. Files that jaxckpt did not write stay."""
-    manifest = store.read(layout.MANIFEST)
+    manifest = _manifest(store)
     if manifest is None:
         return
     store.delete([layout.MANIFEST])
@@ -104,11 +104,15 @@ def dead_attempts(store: Store) -> list[str]:
     attempts = [found for name in names if name.endswith("/") and (found := layout.attempt_of_folder(name))]
     if not attempts:
         return []
-    manifest = store.read(layout.MANIFEST)
+    manifest = _manifest(store)
     alive = None if manifest is None else attempt_of(manifest)
     if alive is None and (manifest is not None or layout.MANIFEST in names):
         return []  # any of them could be the one that a good copy of the manifest names
     return [attempt for attempt in attempts if attempt != alive]
+
+
+def _manifest(store: Store) -> bytes | None:
+    return store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES)
 
 
 def _remove_attempt(store: Store, attempt: str) -> None:

@@ -10,7 +10,6 @@ import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from jaxckpt.options import Options
 from jaxckpt.storage.base import NotDurableError, Queue
@@ -149,10 +148,6 @@ class LocalStore:
                     _remove_if_empty(path)
                 else:
                     os.unlink(path)
-
-    def kvstore(self, key: str = "") -> dict[str, Any]:
-        # tensorstore refuses a path with ".." in it.
-        return {"driver": "file", "path": os.path.join(os.path.realpath(self.where(key)), "")}
 
 
 @contextlib.contextmanager

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jaxckpt.options import Options
 from jaxckpt.storage.base import Queue
@@ -91,10 +89,6 @@ class RemoteStore:
         at_once = 1 if ordered else 1000
         for start in range(0, len(files), at_once):
             driver.delete(files[start : start + at_once])
-
-    def kvstore(self, key: str = "") -> dict[str, Any]:
-        path = self.child(key).path
-        return copy.deepcopy(self.connection.spec) | {"path": f"{path}/" if path else ""}
 
     def _driver(self) -> RemoteDriver:
         return RemoteDriver(self.connection, self.path)

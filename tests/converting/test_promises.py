@@ -173,7 +173,9 @@ def test_every_format_goes_to_a_bucket_and_back(tmp_path, bucket):
         store.size(f"split/{n}") < MIB / 4 for n in store.list("split")
     )
     assert_holds(safetensors.numpy.load(store.read("one.safetensors"))["b/c"], TREE["b"]["c"])
-    array = tensorstore.open({"driver": "zarr3", "kvstore": store.kvstore("zarr/z")}).result()
+    array = tensorstore.open(
+        {"driver": "zarr3", "kvstore": store.connection.spec | {"path": f"{store.path}/zarr/z/"}}
+    ).result()
     assert_holds(array.read().result(), TREE["z"])
     for name in ("own", "zarr", "one.safetensors"):
         with pytest.raises(jaxckpt.CheckpointExistsError):

@@ -173,3 +173,15 @@ def test_the_writer_refuses_what_the_reader_would(monkeypatch):
     monkeypatch.setattr(limits, "MANIFEST_BYTES", len(DATA) - 1)
     with pytest.raises(UnsupportedTypeError, match="The manifest would be"):
         encode_manifest(MANIFEST)
+
+
+def test_two_chunks_cannot_share_a_packs_bytes():
+    record = ArrayRecord(ArrayInfo((2,), np.dtype("u1")), (1,), None)
+
+    def packed_at(*offsets):
+        table = table_of([(1, offset, 1) for offset in offsets], bytes(8))
+        return Manifest("0" * 24, ArrayRef(0), None, [record], False, [("0-0", 2)], table)
+
+    decode_manifest(encode_manifest(packed_at(1, 0)), "manifest")
+    with pytest.raises(ValueError, match="does not agree with its chunks"):
+        encode_manifest(packed_at(1, 1))

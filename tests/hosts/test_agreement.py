@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import CoordinationError, Options, PerProcess, team
-from jaxckpt.devices import coordination
+from jaxckpt import CoordinationError, Options, PerProcess
+from jaxckpt.devices import coordination, team
 from jaxckpt.devices.jax_internals import key_value_client
 from tests.hosts.trees import check_state, ramp, save_state, spread
 

@@ -223,3 +223,4 @@ def test_at_exit_pending_saves_finish_and_failures_are_logged(tmp_path, engine):
     assert errors.count("nothing waited for it") == 1 and "taken" in errors
     assert jaxckpt.load(tmp_path / "pending")[0].tolist() == list(range(9))
     assert jaxckpt.load(tmp_path / "hook").tolist() == list(range(9))
+    assert jaxckpt.load(tmp_path / "late")[-1] == 2**20 - 1

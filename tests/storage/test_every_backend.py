@@ -7,7 +7,6 @@ from concurrent.futures import CancelledError
 
 import numpy as np
 import pytest
-import tensorstore as ts
 
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.format.checksums import BLOCK, block_crcs
@@ -61,11 +60,6 @@ def test_names_are_text(holding):
         run(store.child(name), [job])
         assert store.child(name).read(name) == filled(job) == name.encode()
         assert store.list(name) in ([name], None)
-
-
-def test_tensorstore_opens_the_same_folder(holding):
-    store = holding({"a b/file": b"bytes"})
-    assert ts.KvStore.open(store.kvstore("a b")).result()["file"] == b"bytes"
 
 
 def test_reads_are_scattered_across_blocks(holding):

@@ -1,0 +1,55 @@
+"""A snapshot of CPU shards outlives whatever the caller does to the array."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.layout import Format, Layout
+
+from jaxckpt.devices.shardings import shards_of
+from jaxckpt.devices.to_host import HostShards
+
+SHARDING = jax.NamedSharding(jax.make_mesh((4, 2), ("a", "b")), jax.P("a", "b"))
+FATES = {
+    "deleted": lambda x: x.delete(),
+    "donated": lambda x: jax.jit(lambda x: x * x, donate_argnums=0)(x).block_until_ready(),
+    "shards deleted": lambda x: [shard.data.delete() for shard in x.addressable_shards],
+}
+
+
+def detached(array):
+    shards = shards_of(array.sharding, array.shape)
+    supply = HostShards(array, shards.positions)
+    supply.detach(range(8), None)
+    return supply, shards.boxes
+
+
+def assert_holds(supply, boxes, values):
+    for shard, box in enumerate(boxes):
+        for _ in range(2):
+            found = supply.fetch(shard, None)()
+            assert found.dtype == values.dtype
+            assert found.tobytes() == values[tuple(slice(*ends) for ends in box)].tobytes()
+
+
+@pytest.mark.parametrize("fate", FATES)
+@pytest.mark.parametrize(
+    "dtype", [bool, jnp.int8, jnp.bfloat16, jnp.float8_e4m3fn, jnp.float32, jnp.complex64]
+)
+def test_it_survives(fate, dtype):
+    values = (np.arange(64 * 64).reshape(64, 64) % 7).astype(dtype)
+    array = jnp.copy(jax.device_put(values, SHARDING))
+    supply, boxes = detached(array)
+    unused, _ = detached(array)
+    FATES[fate](array)
+    del array, unused
+    gc.collect()
+    assert_holds(supply, boxes, values)
+
+
+def test_it_reads_a_column_major_layout():
+    values = np.arange(64 * 32, dtype=np.float32).reshape(64, 32)
+    array = jax.device_put(jax.device_put(values, SHARDING), Format(Layout((1, 0)), SHARDING))
+    assert_holds(*detached(array), values)
