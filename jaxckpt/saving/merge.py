@@ -56,7 +56,8 @@ def merge(
     order = np.argsort(rows)
     if not np.array_equal(rows[order], np.arange(first_row[-1])):
         raise AssertionError("the processes did not write each chunk exactly once")
-    root = join_parts(contents.root, parts, shared, offsets)
+    # Alone there is nothing to join, and a converted tree may hold the parts of many processes already.
+    root = join_parts(contents.root, parts, shared, offsets) if reports[1:] else contents.root
     return Manifest(
         attempt, root, contents.metadata, arrays, compressed, packs, concatenate(tables).reordered(order)
     )

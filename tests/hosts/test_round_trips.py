@@ -197,6 +197,14 @@ def test_per_process_values_return_to_their_owners_or_as_a_list(trio, pair, tmp_
     check_all_loaders(tmp_path)
 
 
+def test_a_conversion_keeps_the_values_of_every_process(trio, tmp_path):
+    trio.run(save_loaders, tmp_path / "saved")
+    jaxckpt.convert(tmp_path / "saved", tmp_path / "copy")
+    assert list(jaxckpt.inspect(tmp_path / "copy").leaves) == list(jaxckpt.inspect(tmp_path / "saved").leaves)
+    check_all_loaders(tmp_path / "copy")
+    trio.run(check_own_loader, tmp_path / "copy")
+
+
 def save_alone(path):
     alone = Options(collective=False)
     tree = {"whole": spread(ramp(4, 3), "model"), "index": jax.process_index()}
