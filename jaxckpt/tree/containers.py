@@ -74,13 +74,27 @@ def is_abstract(x: Any) -> bool:
 
 
 def _holds_arrays(x: Any) -> bool:
-    """Whether an object has arrays among its attributes, directly or in plain containers."""
-    level = list(getattr(x, "__dict__", {}).values())
-    for _ in range(4):
-        if any(map(is_array, level)):
+    """Whether an object has arrays among its attributes: directly, in containers, or in callable layers."""
+    seen = {id(x): x}  # each is kept alive, so that no other takes its id
+    waiting = list(getattr(x, "__dict__", {}).values())
+    while waiting:
+        item = waiting.pop()
+        if is_array(item):
             return True
-        inner = (item for item in level if isinstance(item, dict | list | tuple))
-        level = [child for item in inner for child in (item.values() if isinstance(item, dict) else item)]
+        if type(item) in BASIC or isinstance(item, type) or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, dict | list | tuple):
+            waiting += item.values() if isinstance(item, dict) else item
+            continue
+        try:
+            container = split(item)
+        except Refused:  # it is some library's state
+            return True
+        if container is not None:
+            waiting += container.children
+        elif callable(item):
+            waiting += getattr(item, "__dict__", {}).values()
     return False
 
 

@@ -161,6 +161,24 @@ class Model:
         return x
 
 
+class Stack:
+    def __init__(self, *layers):
+        self.layers, self.itself = {"all": [*layers]}, self
+
+    def __call__(self, x):
+        return x
+
+
+@dataclasses.dataclass
+class Weights:
+    w: np.ndarray
+
+
+def test_a_callable_object_with_no_arrays_is_saved_by_name():
+    leaf = Stack(Stack(jax.nn.relu, jax.jit(jnp.sin), Model, np))
+    assert Saved([leaf]).load([leaf])[0] is leaf
+
+
 def cycle():
     found = []
     found.append(found)
@@ -174,6 +192,8 @@ def cycle():
         ({1, 2}, "Convert it to list"),
         (collections.Counter(), "Convert it to dict"),
         (Model(), "is of type Model"),
+        (Stack(Stack(Model())), "is of type Stack"),
+        (Stack(Weights(X)), "is of type Stack"),
         (Model, "is the class Model"),
         (np.array([None]), "has dtype object"),
         (np.zeros(2, "i4,f4"), "cannot be stored"),
