@@ -54,7 +54,7 @@ def fit_array(info: ArrayInfo, like: Any, cast: bool, resize: bool) -> ArrayInfo
             raise Misfit(text, _shape_fix(info.leaf_shape, shape))
         if is_abstract(like):
             raise Misfit(text, "`resize` takes the rest of a leaf from `like`, so put a real array there.")
-    return info._replace(shape=shape + info.shape[len(info.leaf_shape) :], dtype=stored)
+    return _cast(info, stored, like)._replace(shape=shape + info.shape[len(info.leaf_shape) :])
 
 
 def fit_number(info: ArrayInfo, like: Any) -> None:
@@ -177,7 +177,12 @@ def awaited(info: ArrayInfo, like: Any) -> ArrayInfo:
     if info.key_impl is not None or not isinstance(like.dtype, np.dtype):
         _check_key(info, like.dtype, text)
         return info._replace(shape=(*like.shape, info.shape[-1]))
-    return info._replace(shape=tuple(like.shape), dtype=_stored_dtype(like.dtype, text))
+    return _cast(info, _stored_dtype(like.dtype, text), like)._replace(shape=tuple(like.shape))
+
+
+def _cast(info: ArrayInfo, stored: np.dtype[Any], like: Any) -> ArrayInfo:
+    """`info` with the dtype `stored`. If that is a change, the byte order is `like`'s too."""
+    return info if stored == info.dtype else info._replace(dtype=stored, big_endian=not like.dtype.isnative)
 
 
 def _family(value: Any) -> object:

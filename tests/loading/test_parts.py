@@ -166,3 +166,13 @@ def test_a_transform_holds_one_leaf_at_a_time(tmp_path):
     jaxckpt.save(tmp_path, [jax.device_put(layer) for layer in LAYERS])
     for found, layer in zip(jaxckpt.load(tmp_path, transform={"*": double}), LAYERS, strict=True):
         assert_holds(found, 2 * layer)
+
+
+@pytest.mark.parametrize("transform", [None, {"x": np.copy}])
+@pytest.mark.parametrize("saved_as", ["<f4", ">f4"])
+@pytest.mark.parametrize("dtype", ["<f8", ">f8", jnp.bfloat16])
+def test_a_cast_takes_the_byte_order_of_like(tmp_path, saved_as, dtype, transform):
+    jaxckpt.save(tmp_path, {"x": np.arange(4, dtype=saved_as)})
+    found = jaxckpt.load(tmp_path, {"x": np.zeros(4, dtype)}, cast=True, transform=transform)["x"]
+    assert found.dtype == np.dtype(dtype)
+    assert found.tobytes() == np.arange(4).astype(dtype).tobytes()
