@@ -12,9 +12,9 @@ from jaxckpt.converting.destination import exists_error
 from jaxckpt.converting.feed import Feed, Piece, Values, feeding
 from jaxckpt.converting.taken import Taken, tiling
 from jaxckpt.devices.team import Team
-from jaxckpt.errors import CheckpointExistsError
+from jaxckpt.errors import CheckpointExistsError, UnsupportedTypeError
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.node_codec import decode_value, encode_value
+from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import cell_box, grid_shape, intersect, whole
 from jaxckpt.plan.writes import Chunk, Grid
@@ -41,6 +41,7 @@ class _Supply:
 
 
 def write_jaxckpt(taken: Taken, store: Store, options: Options) -> None:
+    _check_readable(taken)
     metadata = decode_value(encode_value(taken.source.metadata))
     target = chunk_target(options)
     arrays = [Array(array.keys, array.info, _grid(array.info, target), None) for array in taken.arrays]
@@ -65,6 +66,16 @@ def write_jaxckpt(taken: Taken, store: Store, options: Options) -> None:
                 attempt.run()
         except CheckpointExistsError:  # whose advice is an argument that `convert` lacks
             raise exists_error(store) from None
+
+
+def _check_readable(taken: Taken) -> None:
+    """`rename` can take a tree past the format's limits, which for a save are checked as it is described."""
+    try:
+        decode_node(encode_node(taken.root), len(taken.arrays))
+    except ValueError as error:
+        raise UnsupportedTypeError(
+            f"The result could not be read back: {error}.\nGive it shorter paths with rename=."
+        ) from None
 
 
 def _place(shard: int, slices: tuple[slice, ...] | None) -> tuple[int, ...]:

@@ -200,3 +200,13 @@ def test_on_a_bucket_a_refusal_leaves_nothing_and_a_lost_reply_is_harmless(sourc
     jaxckpt.convert(source, s3.url, format="safetensors")
     assert lost.fired.is_set()
     assert_holds(jaxckpt.load(s3.url, to="numpy")["z"], TREE["z"])
+
+
+def test_a_tree_that_no_reader_would_accept_is_refused(tmp_path):
+    tree = ramp(2)
+    for _ in range(90):
+        tree = {"key": tree}
+    jaxckpt.save(tmp_path / "in", tree)
+    with pytest.raises(jaxckpt.UnsupportedTypeError, match="nests more than 100 deep"):
+        jaxckpt.convert(tmp_path / "in", tmp_path / "out", rename={"": "/".join("a" * 20)})
+    assert os.listdir(tmp_path) == ["in"]
