@@ -17,7 +17,7 @@ from jaxckpt.format.paths import Leaf, leaves
 from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, revived
 from jaxckpt.options import Options, or_default
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.latest import read_latest
+from jaxckpt.sources.current import read_current
 from jaxckpt.text import printable
 
 _TEXT_ROWS, _HTML_ROWS = 100, 1000
@@ -87,7 +87,7 @@ def inspect(path: str | os.PathLike[str], *, options: Options | None = None) -> 
 
     print(jaxckpt.inspect("runs/gpt/400"))
     """
-    return read_latest(path, or_default(options), summarize)
+    return read_current(path, or_default(options), summarize)
 
 
 def summarize(source: Source) -> Checkpoint:

@@ -9,7 +9,7 @@ from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.options import Options, or_default
 from jaxckpt.progress import progress_bar
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.latest import read_latest
+from jaxckpt.sources.current import read_current
 from jaxckpt.text import printable
 
 _log = logging.getLogger("jaxckpt")
@@ -21,7 +21,7 @@ def verify(path: str | os.PathLike[str], *, options: Options | None = None) -> N
     For a format with no checksums it logs a warning, since a changed value there cannot be seen.
     """
     settings = or_default(options)
-    read_latest(path, settings, lambda source: _verify(source, settings))
+    read_current(path, settings, lambda source: _verify(source, settings))
 
 
 def _verify(source: Source, options: Options) -> None:

@@ -25,7 +25,7 @@ from jaxckpt.options import Options
 from jaxckpt.plan.boxes import slabs, volume, whole
 from jaxckpt.progress import progress_bar
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.latest import read_latest
+from jaxckpt.sources.current import read_current
 from jaxckpt.tables import Table, counted
 
 _AT_ONCE = 2**15  # elements; their widened copies stay in the CPU's cache
@@ -44,9 +44,9 @@ def run(arguments: argparse.Namespace, options: Options) -> Report:
     each = dataclasses.replace(options, memory_limit=max(memory.memory_limit(options) // 2, 1))
 
     def against(first: Source) -> Report:
-        return read_latest(arguments.second, each, lambda second: _diff(first, second, each))
+        return read_current(arguments.second, each, lambda second: _diff(first, second, each))
 
-    return read_latest(arguments.first, each, against)
+    return read_current(arguments.first, each, against)
 
 
 def _diff(first: Source, second: Source, options: Options) -> Report:

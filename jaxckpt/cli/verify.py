@@ -8,7 +8,7 @@ from jaxckpt.cli.report import Exit, Report
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.options import Options
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.latest import read_latest
+from jaxckpt.sources.current import read_current
 from jaxckpt.storage.locate import open_store
 from jaxckpt.tables import counted
 from jaxckpt.text import size_text
@@ -17,7 +17,7 @@ from jaxckpt.verification import find_faults
 
 def run(arguments: argparse.Namespace, options: Options) -> Report:
     try:
-        return read_latest(arguments.path, options, lambda source: _verify(source, options))
+        return read_current(arguments.path, options, lambda source: _verify(source, options))
     except CorruptCheckpointError as error:  # too damaged to open
         return _damaged(open_store(arguments.path, options).url, [" ".join(str(error).split("\n"))])
 

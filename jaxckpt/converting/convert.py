@@ -13,7 +13,7 @@ from jaxckpt.converting.to_safetensors import write_safetensors
 from jaxckpt.converting.to_zarr import write_zarr
 from jaxckpt.options import Options, or_default
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.latest import read_latest
+from jaxckpt.sources.current import read_current
 from jaxckpt.storage.locate import open_store
 from jaxckpt.tree.entries import Rename
 
@@ -62,4 +62,4 @@ def convert(
         require_vacant(store, format)
         _WRITERS[format](take_from(opened, select, rename, wanted), store, settings)
 
-    read_latest(source, settings, write)
+    read_current(source, settings, write)

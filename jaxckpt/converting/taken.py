@@ -18,7 +18,7 @@ from jaxckpt.plan.chunks import chunk_shape
 from jaxckpt.sources.base import Source
 from jaxckpt.text import printable
 from jaxckpt.tree.entries import Rename, info_of
-from jaxckpt.tree.reshape import take
+from jaxckpt.tree.rearranging import take
 
 
 class Output(NamedTuple):

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxckpt.devices import fitting, hardware
+from jaxckpt.devices import hardware
 from jaxckpt.devices.hardware import Device
+from jaxckpt.devices.meshes import Loads, Seats, apply_rules, fit_partition, names_in, resize, seat
 from jaxckpt.devices.shardings import axes_of, partition_of
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo, MeshSpec, Spec
@@ -125,7 +126,7 @@ class Placement:
         like, saved = _named_sharding(leaf.like), leaf.info.spec or _UNPLACED
         partition: Sequence[Any]
         if leaf.logical_axes is not None and (self._rules is not None or not (like or saved.mesh.names)):
-            partition = fitting.apply_rules(leaf.logical_axes, self._rules or ())
+            partition = apply_rules(leaf.logical_axes, self._rules or ())
         else:
             partition = partition_of(like) if like else saved.partition
         return _named(mesh, partition, leaf.info.leaf_shape, self._spec(leaf).memory_kind)
@@ -159,7 +160,7 @@ class Placement:
     @functools.cached_property
     def _fitted(self) -> dict[MeshSpec, Mesh | Device]:
         """For each saved mesh, its like on the devices at hand."""
-        loads: dict[MeshSpec, fitting.Loads] = defaultdict(Counter)
+        loads: dict[MeshSpec, Loads] = defaultdict(Counter)
         for leaf in self._leaves:
             spec = self._spec(leaf)
             if spec.mesh.names or spec.committed:
@@ -171,14 +172,14 @@ class Placement:
         fitted: dict[MeshSpec, Mesh | Device] = {}
         for meshes in pools.values():
             pool = self._pool(meshes[0])
-            seats, own = fitting.seat(meshes, len(pool)), hardware.own(pool)
+            seats, own = seat(meshes, len(pool)), hardware.own(pool)
             # One `jit` needs its arrays' devices in one order, so the first mesh of a group sets it.
-            leaders: dict[fitting.Seats, Mesh] = {}
+            leaders: dict[Seats, Mesh] = {}
             named_groups = {mesh.group for mesh in meshes if mesh.names}
             for mesh in meshes:
                 run = seats[mesh.group]
                 if mesh.names:
-                    sizes = fitting.resize(mesh, run.size, loads[mesh])
+                    sizes = resize(mesh, run.size, loads[mesh])
                     devices = pool[run.first : run.first + run.size]
                     fitted[mesh] = _make_mesh(mesh, sizes, devices, leaders.get(run))
                     leaders.setdefault(run, fitted[mesh])
@@ -202,8 +203,8 @@ def _make_mesh(mesh: MeshSpec, sizes: tuple[int, ...], devices: list[Device], le
 
 def _named(mesh: Mesh, partition: Sequence[Any], shape: tuple[int, ...], memory_kind: str | None) -> Target:
     names = {str(name): name for name in mesh.axis_names}
-    fitted = fitting.fit_partition(partition, shape, dict(zip(names, mesh.axis_sizes)))
-    spec = PartitionSpec(*(tuple(names[name] for name in fitting.names_in(axes)) or None for axes in fitted))  # type: ignore[no-untyped-call]
+    fitted = fit_partition(partition, shape, dict(zip(names, mesh.axis_sizes)))
+    spec = PartitionSpec(*(tuple(names[name] for name in names_in(axes)) or None for axes in fitted))  # type: ignore[no-untyped-call]
     kind = _supported(memory_kind, mesh.local_devices[0]) if memory_kind and mesh.local_devices else None
     return Target(NamedSharding(mesh, spec, memory_kind=kind))
 
@@ -265,7 +266,7 @@ def _checked_rules(rules: Any) -> list[tuple[str, Any]] | None:
     if not all(
         isinstance(pair, tuple | list)
         and len(pair) == 2
-        and all(isinstance(name, str) for name in (pair[0], *fitting.names_in(pair[1])))
+        and all(isinstance(name, str) for name in (pair[0], *names_in(pair[1])))
         for pair in pairs
     ):
         raise TypeError(f"rules= must be pairs such as [('embed', None), ('mlp', 'model')], not {rules!r}.")

@@ -16,7 +16,7 @@ from jaxckpt.loading.reading import Reading
 from jaxckpt.options import Options, or_default
 from jaxckpt.progress import progress_bar
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.latest import read_latest
+from jaxckpt.sources.current import read_current
 from jaxckpt.tree.match import match
 
 T = TypeVar("T")
@@ -101,4 +101,4 @@ def load(
         ):
             return build(reading.run(reader))
 
-    return read_latest(path, settings, read)
+    return read_current(path, settings, read)

@@ -11,7 +11,7 @@ import jax
 
 from jaxckpt import collector
 from jaxckpt.devices import to_host
-from jaxckpt.devices.fitting import fit_partition, names_in
+from jaxckpt.devices.meshes import fit_partition, names_in
 from jaxckpt.devices.placement import Placement, Target
 from jaxckpt.devices.shardings import shards_of
 from jaxckpt.errors import MismatchError

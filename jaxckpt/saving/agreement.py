@@ -14,7 +14,7 @@ from jaxckpt.format.checksums import block_crcs
 from jaxckpt.format.node_codec import encode_node, encode_value
 from jaxckpt.format.nodes import ArrayRef, Value
 from jaxckpt.format.paths import leaves
-from jaxckpt.format.per_process import without_parts
+from jaxckpt.format.process_parts import without_parts
 from jaxckpt.options import Options
 from jaxckpt.plan.writes import everything
 from jaxckpt.saving.contents import Array, Contents, chunk_target

@@ -14,7 +14,7 @@ from jaxckpt.format.array_codec import ArrayRecord, decode_arrays, encode_arrays
 from jaxckpt.format.chunk_table import OWN_FILE, concatenate, decode_table
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.node_codec import decode_node, encode_node
-from jaxckpt.format.per_process import join_parts, own_parts
+from jaxckpt.format.process_parts import join_parts, own_parts
 from jaxckpt.saving.contents import Contents
 
 

@@ -13,7 +13,7 @@ from jaxckpt.format import limits
 from jaxckpt.format.dtypes import dtype_name
 from jaxckpt.format.nodes import WRAPPERS, ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import key_text
-from jaxckpt.format.per_process import with_parts
+from jaxckpt.format.process_parts import with_parts
 from jaxckpt.format.values import NOT_A_VALUE, recorded, recorded_key
 from jaxckpt.text import printable
 from jaxckpt.tree.containers import Container, Refused, is_abstract, is_array, placeholder, split

@@ -30,7 +30,7 @@ from jaxckpt.tree.fitting import Misfit
 from jaxckpt.tree.moulds import Place, Slot, filled, form_of
 from jaxckpt.tree.naming import named, unboxed
 from jaxckpt.tree.patterns import Glob, Selection, selection
-from jaxckpt.tree.reshape import alone, arranged, grafted
+from jaxckpt.tree.rearranging import alone, arranged, grafted
 from jaxckpt.tree.restore import Ties, as_saved
 from jaxckpt.tree.wanted import Match, Wanted
 

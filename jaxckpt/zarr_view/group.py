@@ -7,7 +7,7 @@ import os
 import zarr
 
 from jaxckpt.options import Options, or_default
-from jaxckpt.sources.latest import read_latest
+from jaxckpt.sources.current import read_current
 from jaxckpt.zarr_view import dtypes
 from jaxckpt.zarr_view.view import View
 
@@ -22,5 +22,5 @@ def open_zarr(path: str | os.PathLike[str], *, options: Options | None = None) -
     metadata, and the name of any array whose path Zarr does not allow.
     """
     dtypes.register()
-    view = read_latest(path, or_default(options), View)
+    view = read_current(path, or_default(options), View)
     return zarr.open_group(view, mode="r", zarr_format=3, use_consolidated=False)

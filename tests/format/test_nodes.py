@@ -18,7 +18,7 @@ from jaxckpt.format import limits
 from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
 from jaxckpt.format.nodes import ArrayRef, Branch, Value
 from jaxckpt.format.paths import leaves
-from jaxckpt.format.per_process import join_parts, own_parts, without_parts
+from jaxckpt.format.process_parts import join_parts, own_parts, without_parts
 from jaxckpt.format.values import EnumMember, imported_class, revived
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.match import match

@@ -8,7 +8,7 @@ from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import MeshSpec, Spec
 from jaxckpt.format.paths import leaves
 from jaxckpt.tree.patterns import glob
-from jaxckpt.tree.reshape import take
+from jaxckpt.tree.rearranging import take
 from tests.strategies import Empty, Pair, assert_same
 from tests.tree.trips import Saved
 

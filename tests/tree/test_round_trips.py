@@ -19,11 +19,11 @@ from hypothesis import given, settings
 
 from jaxckpt.errors import MismatchError, UnsupportedTypeError
 from jaxckpt.format.node_codec import encode_node
-from jaxckpt.format.per_process import join_parts, own_parts
+from jaxckpt.format.process_parts import join_parts, own_parts
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.per_process import PerProcess
+from jaxckpt.tree.rearranging import take
 from jaxckpt.tree.registry import register
-from jaxckpt.tree.reshape import take
 from tests.strategies import Colour, Empty, Pair, assert_same, trees
 from tests.tree.trips import Saved
 

@@ -10,7 +10,7 @@ from jaxckpt import memory
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import cells, grid_shape, whole
-from jaxckpt.sources.orbax.values import Fault, Stored, blaming
+from jaxckpt.sources.orbax.stored import Fault, Stored, blaming
 from jaxckpt.sources.orbax.zarr_arrays import EXPANSION, ZarrArray
 from jaxckpt.sources.parallel import REQUESTS, concurrently
 from jaxckpt.storage.base import Store

@@ -16,7 +16,7 @@ import zstandard
 
 from jaxckpt.format.checksums import crc32c
 from jaxckpt.plan.boxes import Box, Shape, box_shape, c_strides, intersect, within
-from jaxckpt.sources.orbax.values import Fault, Stored
+from jaxckpt.sources.orbax.stored import Fault, Stored
 from jaxckpt.sources.orbax.zarr_arrays import EXPANSION
 from jaxckpt.storage.base import Bytes, Store
 

@@ -16,7 +16,7 @@ import zstandard
 from jaxckpt.format import limits
 from jaxckpt.format.checksums import crc32c
 from jaxckpt.options import Options
-from jaxckpt.sources.orbax.values import Fault, Stored
+from jaxckpt.sources.orbax.stored import Fault, Stored
 from jaxckpt.sources.parallel import concurrently
 from jaxckpt.sources.untrusted import Malformed, inside, parsing, read_whole
 from jaxckpt.storage.base import Store

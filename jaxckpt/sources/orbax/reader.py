@@ -18,7 +18,7 @@ from jaxckpt.plan.boxes import Box, Shape, cell_box, cells, grid_shape, intersec
 from jaxckpt.sources.base import Fill
 from jaxckpt.sources.orbax import decoding
 from jaxckpt.sources.orbax.decoding import STREAMED, Stream, Target
-from jaxckpt.sources.orbax.values import Fault, Stored, blaming
+from jaxckpt.sources.orbax.stored import Fault, Stored, blaming
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
 from jaxckpt.sources.parallel import REQUESTS
 from jaxckpt.storage.base import Pending, Store

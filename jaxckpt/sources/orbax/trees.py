@@ -21,7 +21,7 @@ from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_TREE
 from jaxckpt.sources.orbax import ocdbt
 from jaxckpt.sources.orbax.reader import OrbaxReader
 from jaxckpt.sources.orbax.shardings import Shardings
-from jaxckpt.sources.orbax.values import Stored, blaming
+from jaxckpt.sources.orbax.stored import Stored, blaming
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray, parse_array
 from jaxckpt.sources.parallel import concurrently
 from jaxckpt.sources.raw import RawSource

@@ -12,7 +12,7 @@ import numpy as np
 from jaxckpt.format import limits
 from jaxckpt.format.dtypes import EXTENDED, STANDARD, dtype_named
 from jaxckpt.plan.boxes import Shape, grid_shape
-from jaxckpt.sources.orbax.values import Stored
+from jaxckpt.sources.orbax.stored import Stored
 from jaxckpt.sources.untrusted import Malformed, brief, checked_shape, expect
 
 # The most that a stored byte can decode to, for each codec that Orbax has used.

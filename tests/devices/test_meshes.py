@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType
 
 import jaxckpt
-from jaxckpt.devices.fitting import apply_rules, names_in, resize, seat
+from jaxckpt.devices.meshes import apply_rules, names_in, resize, seat
 from jaxckpt.format.arrays import MeshSpec
 from tests.rig import finish, mesh_of, on, ramp, start_python
 

@@ -18,7 +18,7 @@ T = TypeVar("T")
 _RESTARTS = 8
 
 
-def read_latest(path: str | os.PathLike[str], options: Options, read: Callable[[Source], T]) -> T:
+def read_current(path: str | os.PathLike[str], options: Options, read: Callable[[Source], T]) -> T:
     """Open `path` and `read` it, starting again if an overwrite takes its files away."""
     store = open_store(path, options)
     for _ in range(_RESTARTS):
