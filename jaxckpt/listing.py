@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from jaxckpt.format.paths import key_text
 from jaxckpt.format.values import EnumMember, Placeholder
-from jaxckpt.tables import Table, counted, shortened
-from jaxckpt.text import array_text, size_text
+from jaxckpt.tables import Table
+from jaxckpt.text import array_text, counted, shortened, size_text
 
 if TYPE_CHECKING:
     from jaxckpt.inspection import Checkpoint, LeafInfo

@@ -57,15 +57,6 @@ def as_html(table: Table, caption: Sequence[str]) -> str:
     )
 
 
-def counted(count: int, one: str, several: str = "") -> str:
-    """Such as `1 step` or `2,000 leaves`."""
-    return f"{count:,} {one if count == 1 else several or one + 's'}"
-
-
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: most - 3] + "..."
-
-
 def _width(text: str) -> int:
     """The columns that a terminal gives to `text`."""
     if text.isascii():

@@ -24,3 +24,12 @@ def size_text(nbytes: float) -> str:
 def array_text(dtype: object, shape: Sequence[int]) -> str:
     """An array's type, such as `float32[768, 10]`."""
     return f"{dtype}[{', '.join(map(str, shape))}]"
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    """Such as `1 step` or `2,000 leaves`."""
+    return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."

@@ -10,7 +10,7 @@ from jaxckpt.options import Options, or_default
 from jaxckpt.progress import progress_bar
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
-from jaxckpt.text import printable
+from jaxckpt.text import counted, printable
 
 _log = logging.getLogger("jaxckpt")
 
@@ -27,7 +27,7 @@ def verify(path: str | os.PathLike[str], *, options: Options | None = None) -> N
 def _verify(source: Source, options: Options) -> None:
     if faults := find_faults(source, options):
         raise CorruptCheckpointError(
-            f"{printable(source.url)} is damaged ({len(faults)} fault{'s' if faults[1:] else ''}):\n"
+            f"{printable(source.url)} is damaged ({counted(len(faults), 'fault')}):\n"
             + "".join(f"  {fault}\n" for fault in faults)
             + "Copy it again from its origin, or use an earlier checkpoint. select= loads the other leaves."
         )

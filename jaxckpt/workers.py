@@ -6,11 +6,15 @@ import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from jaxckpt.options import Options
+
 T = TypeVar("T")
+U = TypeVar("U")
+REQUESTS = 32  # small, blocking reads in flight at once
 
 
 def usable_cores() -> int:
@@ -65,3 +69,14 @@ class Workers:
                 future.set_result(function(*args))
             except BaseException as error:
                 future.set_exception(error)
+
+
+def concurrently(function: Callable[[T], U], items: Sequence[T], options: Options) -> list[U]:
+    """`function` of each item, in order. The first failure is raised, and drops what has not begun."""
+    if len(items) < 2:
+        return [function(item) for item in items]
+    workers = Workers(min(options.threads or REQUESTS, len(items)))
+    try:
+        return [future.result() for future in [workers.submit(function, item) for item in items]]
+    finally:
+        workers.close()

@@ -13,12 +13,12 @@ from jaxckpt.errors import CheckpointNotFoundError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.manager.run import UNFINISHED, metrics_file
 from jaxckpt.options import Options
-from jaxckpt.sources.parallel import concurrently
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
-from jaxckpt.tables import Table, counted
-from jaxckpt.text import printable, size_text
+from jaxckpt.tables import Table
+from jaxckpt.text import counted, printable, size_text
+from jaxckpt.workers import concurrently
 
 _STATES = {
     "dead": "dead",

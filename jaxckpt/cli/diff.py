@@ -26,7 +26,8 @@ from jaxckpt.plan.boxes import slabs, volume, whole
 from jaxckpt.progress import progress_bar
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
-from jaxckpt.tables import Table, counted
+from jaxckpt.tables import Table
+from jaxckpt.text import counted
 
 _AT_ONCE = 2**15  # elements; their widened copies stay in the CPU's cache
 

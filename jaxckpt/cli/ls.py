@@ -17,11 +17,11 @@ from jaxckpt.format.json_values import json_value
 from jaxckpt.inspection import Checkpoint, LeafInfo, inspect
 from jaxckpt.manager.run import Step, read_metrics, scan, steps_of
 from jaxckpt.options import Options
-from jaxckpt.sources.parallel import concurrently
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
-from jaxckpt.tables import Table, counted
-from jaxckpt.text import size_text
+from jaxckpt.tables import Table
+from jaxckpt.text import counted, size_text
+from jaxckpt.workers import concurrently
 
 
 @dataclass

@@ -10,8 +10,7 @@ from jaxckpt.options import Options
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
 from jaxckpt.storage.locate import open_store
-from jaxckpt.tables import counted
-from jaxckpt.text import size_text
+from jaxckpt.text import counted, size_text
 from jaxckpt.verification import find_faults
 
 

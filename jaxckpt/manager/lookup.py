@@ -10,9 +10,9 @@ from jaxckpt.manager.policy import Policy
 from jaxckpt.manager.resuming import lost_error
 from jaxckpt.manager.run import Step
 from jaxckpt.options import Options
-from jaxckpt.sources.parallel import concurrently
 from jaxckpt.storage.base import Store
 from jaxckpt.text import printable
+from jaxckpt.workers import concurrently
 
 
 def find(store: Store, number: int) -> Step | None:

@@ -22,7 +22,7 @@ from jaxckpt.saving.headway import Headway
 from jaxckpt.saving.merge import merge, own_report
 from jaxckpt.saving.turns import Turn
 from jaxckpt.saving.writer import Writer
-from jaxckpt.sources.detect import format_of
+from jaxckpt.sources.names import format_of
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store, Write
 from jaxckpt.text import printable

@@ -21,8 +21,6 @@ from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
 from jaxckpt.text import printable
 
-__all__ = ["format_of", "open_source", "step_of"]
-
 # What to ask for where the storage cannot list.
 _PROBES = (
     known.ORBAX_STEP,

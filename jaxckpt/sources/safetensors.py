@@ -12,7 +12,6 @@ from jaxckpt.format.nodes import ArrayRef, Branch
 from jaxckpt.options import Options
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.chunked import Extent
-from jaxckpt.sources.parallel import concurrently
 from jaxckpt.sources.raw import RawSource
 from jaxckpt.sources.untrusted import (
     Malformed,
@@ -27,6 +26,7 @@ from jaxckpt.sources.untrusted import (
 )
 from jaxckpt.storage.base import Store
 from jaxckpt.text import printable
+from jaxckpt.workers import concurrently
 
 HEADER_BYTES = 100_000_000  # the format's own limit
 DTYPES = {

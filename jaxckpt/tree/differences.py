@@ -12,7 +12,7 @@ from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.paths import below, enclosing, joined
 from jaxckpt.format.values import EnumMember, Placeholder, ScalarType
-from jaxckpt.text import array_text, printable
+from jaxckpt.text import array_text, printable, shortened
 
 MISSING = "wanted, but not saved"
 SURPLUS = "saved, but not in `like`"
@@ -43,7 +43,7 @@ def value_text(value: Any) -> str:
     if isinstance(value, int) and value.bit_length() > 128:
         return f"an int of {value.bit_length()} bits"
     text = printable(repr(value))
-    return f"{type(value).__name__} {text if len(text) <= 40 else text[:37] + '...'}"
+    return f"{type(value).__name__} {shortened(text, 40)}"
 
 
 def names_nothing(

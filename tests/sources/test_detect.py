@@ -12,7 +12,7 @@ from safetensors.numpy import save as safetensors_bytes
 
 import jaxckpt
 from jaxckpt import CheckpointNotFoundError, CorruptCheckpointError
-from jaxckpt.sources.detect import format_of, step_of
+from jaxckpt.sources.names import format_of, step_of
 from tests.sources.reading import SAMPLES, assert_same, opened, read_all, sample
 
 TREE = {"w": np.arange(600, dtype=np.float32)}

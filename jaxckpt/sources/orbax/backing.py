@@ -12,9 +12,9 @@ from jaxckpt.options import Options
 from jaxckpt.plan.boxes import cells, grid_shape, whole
 from jaxckpt.sources.orbax.stored import Fault, Stored, blaming
 from jaxckpt.sources.orbax.zarr_arrays import EXPANSION, ZarrArray
-from jaxckpt.sources.parallel import REQUESTS, concurrently
 from jaxckpt.storage.base import Store
 from jaxckpt.text import printable, size_text
+from jaxckpt.workers import REQUESTS, concurrently
 
 _FEW_CHUNKS = 2**12
 _ABSENT_CHUNKS = 2**16  # for each array, and 16 times that in all

@@ -17,9 +17,9 @@ from jaxckpt.format import limits
 from jaxckpt.format.checksums import crc32c
 from jaxckpt.options import Options
 from jaxckpt.sources.orbax.stored import Fault, Stored
-from jaxckpt.sources.parallel import concurrently
 from jaxckpt.sources.untrusted import Malformed, inside, parsing, read_whole
 from jaxckpt.storage.base import Store
+from jaxckpt.workers import concurrently
 
 MANIFEST = "manifest.ocdbt"
 _MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")

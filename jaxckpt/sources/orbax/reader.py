@@ -20,9 +20,8 @@ from jaxckpt.sources.orbax import decoding
 from jaxckpt.sources.orbax.decoding import STREAMED, Stream, Target
 from jaxckpt.sources.orbax.stored import Fault, Stored, blaming
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
-from jaxckpt.sources.parallel import REQUESTS
 from jaxckpt.storage.base import Pending, Store
-from jaxckpt.workers import Workers, usable_cores
+from jaxckpt.workers import REQUESTS, Workers, usable_cores
 
 _CODEC_WINDOW = 2**21  # what zstd keeps for a stream at Orbax's levels
 _GAP = 2**14  # values this close in a file share a request

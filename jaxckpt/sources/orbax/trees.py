@@ -23,7 +23,6 @@ from jaxckpt.sources.orbax.reader import OrbaxReader
 from jaxckpt.sources.orbax.shardings import Shardings
 from jaxckpt.sources.orbax.stored import Stored, blaming
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray, parse_array
-from jaxckpt.sources.parallel import concurrently
 from jaxckpt.sources.raw import RawSource
 from jaxckpt.sources.untrusted import (
     Malformed,
@@ -38,6 +37,7 @@ from jaxckpt.sources.untrusted import (
 )
 from jaxckpt.storage.base import Store, damaged
 from jaxckpt.text import printable
+from jaxckpt.workers import concurrently
 
 _log = logging.getLogger("jaxckpt")
 
