@@ -7,7 +7,6 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgpack
 import numpy as np
@@ -17,6 +16,7 @@ from jaxckpt.cli.report import Exit, Report
 from jaxckpt.converting.feed import Piece, Values, batch_bytes, feeding
 from jaxckpt.converting.taken import Taken, take_from
 from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.dtypes import is_numeric
 from jaxckpt.format.json_values import json_value
 from jaxckpt.format.node_codec import encode_node
 from jaxckpt.format.nodes import ArrayRef, Value
@@ -107,11 +107,7 @@ def _share(gap: _Gap) -> str:
 
 
 def _comparable(a: ArrayInfo, b: ArrayInfo) -> bool:
-    return a.shape == b.shape and (a.dtype == b.dtype or (_is_number(a.dtype) and _is_number(b.dtype)))
-
-
-def _is_number(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind not in "USmM"
+    return a.shape == b.shape and (a.dtype == b.dtype or (is_numeric(a.dtype) and is_numeric(b.dtype)))
 
 
 def _measure(first: Taken, second: Taken, pairs: Sequence[tuple[int, int]], options: Options) -> list[_Gap]:
@@ -119,7 +115,7 @@ def _measure(first: Taken, second: Taken, pairs: Sequence[tuple[int, int]], opti
     gaps, boxes, total = [], [], 0
     for a, b in pairs:
         info, other = first.arrays[a].info, second.arrays[b].info
-        gaps.append(_Gap(math.prod(info.shape), largest=0.0 if _is_number(info.dtype) else None))
+        gaps.append(_Gap(math.prod(info.shape), largest=0.0 if is_numeric(info.dtype) else None))
         most = max(batch_bytes(options) // max(info.dtype.itemsize, other.dtype.itemsize), 1)
         boxes += [(gaps[-1], a, b, box) for box in slabs(whole(info.shape), most)]
         total += info.nbytes
@@ -147,9 +143,8 @@ def _add(gap: _Gap, x: Values, y: Values) -> None:
         a, b = _widened(x), _widened(y)
         equal = (a == b) | ((a != a) & (b != b))
         changed = changed if x.dtype == y.dtype else ~equal
-        if (
-            x.dtype == y.dtype and x.dtype.kind in "iu"
-        ):  # float64 would round away a small gap between large ones
+        if x.dtype == y.dtype and x.dtype.kind in "iu":
+            # float64 would round away a small gap between large ones.
             apart = np.maximum(x, y).astype(np.uint64) - np.minimum(x, y).astype(np.uint64)
         else:
             apart = np.where(equal, 0, np.abs(a - b))

@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxckpt.format.arrays import MeshSpec, Partition
+from jaxckpt.format.arrays import MeshSpec, Partition, Shape
 
-Shape = tuple[int, ...]
 Loads = Counter[tuple[Shape, Partition]]  # the bytes on a mesh, by shape and partition
 _CARRIED = 8
 

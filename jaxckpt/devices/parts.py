@@ -15,8 +15,7 @@ import numpy.typing as npt
 
 from jaxckpt.devices import hardware
 from jaxckpt.devices.hardware import Device
-
-Shape = tuple[int, ...]
+from jaxckpt.format.arrays import Shape
 
 
 def take_part(shard: jax.Array, slices: tuple[slice, ...]) -> jax.Array:

@@ -17,6 +17,7 @@ from jaxckpt.devices.meshes import Loads, Seats, apply_rules, fit_partition, nam
 from jaxckpt.devices.shardings import axes_of, partition_of
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo, MeshSpec, Spec
+from jaxckpt.format.dtypes import is_numeric
 from jaxckpt.text import array_text, printable
 
 _UNPLACED = Spec(committed=False)
@@ -228,13 +229,13 @@ def _named_sharding(like: Any) -> NamedSharding | None:
 
 
 def _jax_holds(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind not in "USmM" and jax.dtypes.canonicalize_dtype(dtype) == dtype
+    return is_numeric(dtype) and jax.dtypes.canonicalize_dtype(dtype) == dtype
 
 
 def _check(leaf: Leaf, sharding: Sharding) -> None:
     info = leaf.info
     what = f"{printable(leaf.path) or 'The array'} is {array_text(info.dtype, info.leaf_shape)}"
-    if info.dtype.kind in "USmM":
+    if not is_numeric(info.dtype):
         raise MismatchError(f'{what}, which JAX cannot hold. Load it with to="numpy".')
     if not _jax_holds(info.dtype):
         narrow = jax.dtypes.canonicalize_dtype(info.dtype)

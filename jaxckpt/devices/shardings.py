@@ -10,10 +10,7 @@ from jax.sharding import AxisType, NamedSharding, Sharding
 
 from jaxckpt.devices import hardware
 from jaxckpt.devices.hardware import Device
-from jaxckpt.format.arrays import MeshSpec, Partition, Spec
-
-Shape = tuple[int, ...]
-Box = tuple[tuple[int, int], ...]
+from jaxckpt.format.arrays import Box, MeshSpec, Partition, Shape, Spec
 
 
 class Shards(NamedTuple):

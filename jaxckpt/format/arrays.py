@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+Shape = tuple[int, ...]
+Box = tuple[tuple[int, int], ...]  # (start, stop) on each axis
 # For each dimension: not split, split over one mesh axis, or over several (major first).
 Partition = tuple[str | tuple[str, ...] | None, ...]
 

@@ -24,10 +24,15 @@ _NUMPY_ONLY = re.compile(
 )
 
 
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    """False for text, bytes and times, which only NumPy holds."""
+    return dtype.kind not in "USmM"
+
+
 @functools.lru_cache(maxsize=256)
 def dtype_name(dtype: np.dtype[Any]) -> str | None:
     """The stored name of `dtype` in either byte order, or None if it cannot be stored."""
-    if dtype.kind in "USmM":
+    if not is_numeric(dtype):
         name = dtype.newbyteorder("<").str
         return name if _NUMPY_ONLY.fullmatch(name) else None
     return dtype.name if dtype.name in STANDARD or dtype.name in EXTENDED else None

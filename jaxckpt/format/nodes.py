@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-# Kinds of branch. `node_codec` says what each means.
+# Kinds of branch. "Nodes" in docs/format.md says what each means.
 SEQUENCES = frozenset({"list", "tuple", "per_process"})  # their keys are 0, 1, ...
 MAPPINGS = frozenset({"dict", "ordered_dict", "frozen_dict", "namedtuple", "object", "state"})
 WRAPPERS = frozenset({"box", "variable", "registered"})  # one child and no key, so no level in a path

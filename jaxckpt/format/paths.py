@@ -119,3 +119,12 @@ def nodes_by_path(root: Node) -> dict[str, Node]:
 
     visit(root, "")
     return nodes
+
+
+def array_paths(root: Node) -> dict[int, str]:
+    """The first path of each array, in the tree's order."""
+    paths: dict[int, str] = {}
+    for leaf in leaves(root):
+        if isinstance(leaf.node, ArrayRef):
+            paths.setdefault(leaf.node.array, leaf.path)
+    return paths

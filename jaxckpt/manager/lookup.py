@@ -10,7 +10,7 @@ from jaxckpt.manager.policy import Policy
 from jaxckpt.manager.resuming import lost_error
 from jaxckpt.manager.run import Step
 from jaxckpt.options import Options
-from jaxckpt.storage.base import Store
+from jaxckpt.storage.base import Store, is_local
 from jaxckpt.text import printable
 from jaxckpt.workers import concurrently
 
@@ -54,7 +54,7 @@ def best(store: Store, policy: Policy, options: Options) -> Step | None:
         return run.read_metrics(store, step).get(policy.best_by or "")
 
     listed = list(steps.values())
-    scores = map(score, listed) if run.is_local(store) else concurrently(score, listed, options)
+    scores = map(score, listed) if is_local(store) else concurrently(score, listed, options)
     ranked = policy.ranked(dict(zip(steps, scores)))
     return steps[ranked[0]] if ranked else None
 

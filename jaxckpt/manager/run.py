@@ -13,8 +13,8 @@ from jaxckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.format.manifest import attempt_of
 from jaxckpt.manager.metrics import decode_metrics
-from jaxckpt.sources.names import ORBAX_STEP, ORBAX_TREE, format_of, step_of
-from jaxckpt.storage.base import Store
+from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, format_of, step_of
+from jaxckpt.storage.base import Store, is_local
 from jaxckpt.text import printable
 
 # Present from before a new step's first byte until it has committed, and throughout a deletion. Nothing else
@@ -173,10 +173,6 @@ def read_metrics(store: Store, step: Step) -> dict[str, float]:
     return metrics
 
 
-def is_local(store: Store) -> bool:
-    return os.path.isabs(store.url)
-
-
 def _is_link(store: Store, name: str) -> bool:
     return is_local(store) and os.path.islink(store.where(name))
 
@@ -184,7 +180,7 @@ def _is_link(store: Store, name: str) -> bool:
 def _other_format(store: Store, number: int, name: str, names: Sequence[str]) -> Step | None:
     found = format_of(names)
     # On a bucket Orbax writes in place, and marks the end in these two ways.
-    if ORBAX_STEP in names and "commit_success.txt" not in names:
+    if ORBAX_STEP in names and ORBAX_SUCCESS not in names:
         notes = _json(store.read(f"{name}/{ORBAX_STEP}", 0, _LARGEST_JSON))
         if isinstance(notes, dict) and notes.get("commit_timestamp_nsecs", 0) is None:
             return None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from jaxckpt.manager import lookup, run
 from jaxckpt.manager.together import share
 from jaxckpt.options import Options
-from jaxckpt.storage.base import Store
+from jaxckpt.storage.base import Store, is_local
 
 _SHORTEST_PAUSE = 0.02
 _NAP = 0.1
@@ -21,7 +21,7 @@ def watch(
 ) -> Iterator[int]:
     """Each step above the last one yielded. Process 0 looks and keeps the time, for all."""
     # Listing a bucket costs money, and the other processes must hear something within their timeout.
-    longest = min(1.0 if run.is_local(store) else 10.0, options.timeout / 2)
+    longest = min(1.0 if is_local(store) else 10.0, options.timeout / 2)
     backlog: list[int] = []
 
     def poll(last: int, deadline: float, pause: float) -> tuple[int | None, bool]:

@@ -6,8 +6,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-Shape = tuple[int, ...]
-Box = tuple[tuple[int, int], ...]  # (start, stop) on each axis
+from jaxckpt.format.arrays import Box as Box
+from jaxckpt.format.arrays import Shape as Shape
 
 
 def whole(shape: Shape) -> Box:

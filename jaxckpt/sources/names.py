@@ -9,6 +9,7 @@ from jaxckpt.format.layout import MANIFEST
 
 ORBAX_STEP = "_CHECKPOINT_METADATA"
 ORBAX_TREE = "_METADATA"
+ORBAX_SUCCESS = "commit_success.txt"
 ORBAX_AGGREGATE = "checkpoint"
 SAFETENSORS_USUAL = ("model.safetensors", "model.safetensors.index.json")
 

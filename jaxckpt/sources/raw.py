@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 from jaxckpt import memory
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.nodes import ArrayRef, Branch, Node
+from jaxckpt.format.nodes import Node
+from jaxckpt.format.paths import array_paths
 from jaxckpt.options import Options
 from jaxckpt.sources.base import Reader
 from jaxckpt.sources.chunked import ChunkReader, Extent, StoredArray
@@ -39,7 +40,7 @@ class RawSource:
 
     def damage(self, advance: Callable[[int], None]) -> list[str]:
         piece = max(min(memory.window(self.options), 2**24), 2**16)
-        leaves = leaf_paths(self.root)
+        leaves = array_paths(self.root)
         faults = []
         queue = self.store.queue()
         try:
@@ -67,14 +68,3 @@ class RawSource:
         info = self.arrays[array]
         chunk = tuple([max(n, 1) for n in info.shape])
         return StoredArray(info.shape, info.dtype.itemsize, chunk, False, lambda cell: self.extents[array])
-
-
-def leaf_paths(node: Node, path: tuple[str, ...] = ()) -> dict[int, str]:
-    """The path of each array below `node`, for messages."""
-    if isinstance(node, ArrayRef):
-        return {node.array: "/".join(path)}
-    found: dict[int, str] = {}
-    if isinstance(node, Branch):
-        for key, child in zip(node.keys, node.children):
-            found |= leaf_paths(child, (*path, str(key)))
-    return found

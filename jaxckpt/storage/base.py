@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -133,6 +134,11 @@ class Store(Protocol):
 
         "/" is the store's own folder. With `ordered=False` a bucket removes many files at once.
         """
+
+
+def is_local(store: Store) -> bool:
+    """Whether it is a folder on a filesystem, where a request is cheap and a name may be a link."""
+    return os.path.isabs(store.url)
 
 
 def damaged(store: Store, key: str, leaf: str, problem: str) -> CorruptCheckpointError:

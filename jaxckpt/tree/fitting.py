@@ -15,7 +15,7 @@ import numpy.typing as npt
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.dtypes import dtype_name, dtype_named
+from jaxckpt.format.dtypes import dtype_name, dtype_named, is_numeric
 from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, recorded, revived
 from jaxckpt.text import array_text
 from jaxckpt.tree.containers import is_abstract, is_array, placeholder
@@ -59,7 +59,7 @@ def fit_array(info: ArrayInfo, like: Any, cast: bool, resize: bool) -> ArrayInfo
 
 def fit_number(info: ArrayInfo, like: Any) -> None:
     """Raise Misfit unless a saved array can stand for the Python number `like`."""
-    if info.shape or info.dtype.kind in "USmM":
+    if info.shape or not is_numeric(info.dtype):
         text = f"saved {info_text(info)}, wanted {type(like).__name__}"
         raise Misfit(text, _shape_fix(info.leaf_shape, ()) if info.leaf_shape else "")
 
@@ -77,7 +77,7 @@ def as_number(like: Any, array: Any) -> Any:
 def number_as_array(number: Any, like: Any, cast: bool) -> tuple[Array, ArrayInfo]:
     """A saved value as the 0-d array `like`. A float is rounded as JAX would; all else must be exact."""
     text = f"saved {value_text(number)}, wanted {like_text(like)}"
-    if type(number) not in NUMBERS or not isinstance(like.dtype, np.dtype) or like.dtype.kind in "USmM":
+    if type(number) not in NUMBERS or not isinstance(like.dtype, np.dtype) or not is_numeric(like.dtype):
         raise Misfit(text)
     if like.shape:
         raise Misfit(text, _shape_fix((), tuple(like.shape)))
@@ -203,7 +203,7 @@ def _stored_dtype(dtype: np.dtype[Any], text: str) -> np.dtype[Any]:
 
 
 def _castable(saved: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
-    if saved.kind in "USmM" or wanted.kind in "USmM":
+    if not is_numeric(saved) or not is_numeric(wanted):
         return saved.kind == wanted.kind and bool(np.can_cast(saved, wanted))
     return saved.kind != "c" or wanted.kind == "c"
 

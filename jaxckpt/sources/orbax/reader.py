@@ -20,7 +20,7 @@ from jaxckpt.sources.orbax import decoding
 from jaxckpt.sources.orbax.decoding import STREAMED, Stream, Target
 from jaxckpt.sources.orbax.stored import Fault, Stored, blaming
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
-from jaxckpt.storage.base import Pending, Store
+from jaxckpt.storage.base import Pending, Store, is_local
 from jaxckpt.workers import REQUESTS, Workers, usable_cores
 
 _CODEC_WINDOW = 2**21  # what zstd keeps for a stream at Orbax's levels
@@ -59,7 +59,7 @@ class _All(NamedTuple):
 class OrbaxReader:
     def __init__(self, store: Store, arrays: Sequence[ZarrArray], options: Options) -> None:
         self._store, self._arrays = store, arrays
-        remote = "://" in store.url
+        remote = not is_local(store)
         # Half of the window is for the threads, and half for paused streams.
         half = memory.window(options) // 2
         threads = options.threads or (REQUESTS if remote else min(max(usable_cores(), 4), REQUESTS))
@@ -71,9 +71,8 @@ class OrbaxReader:
         # for otherwise it would decode all that came before it again.
         self._latest: dict[tuple[int, Shape], Future[None]] = {}
         self._paused: dict[tuple[int, Shape], _Paused] = {}
-        self._idle: list[
-            zstandard.ZstdDecompressor
-        ] = []  # kept for their buffers, which are slow to touch anew
+        # Kept for their buffers, which are slow to touch anew.
+        self._idle: list[zstandard.ZstdDecompressor] = []
         self._lock, self._oversize = threading.Lock(), threading.Lock()
         self._closed = False
         self._workers = Workers(threads)

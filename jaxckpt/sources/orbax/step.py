@@ -13,15 +13,15 @@ import numpy as np
 from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
+from jaxckpt.format.paths import array_paths
 from jaxckpt.options import Options
 from jaxckpt.sources.base import Reader, Source
-from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_TREE, is_orbax_temporary
+from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, is_orbax_temporary
 from jaxckpt.sources.orbax import ocdbt
 from jaxckpt.sources.orbax.backing import Backing, check_backed
 from jaxckpt.sources.orbax.reader import OrbaxReader
 from jaxckpt.sources.orbax.trees import Found, read_array_item, read_tree
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
-from jaxckpt.sources.raw import leaf_paths
 from jaxckpt.sources.untrusted import (
     Malformed,
     brief,
@@ -69,7 +69,7 @@ class OrbaxSource:
         reader = OrbaxReader(self.store, self.stored, self.options)
         try:
             started: list[tuple[int, Pending[None]]] = []
-            for array, leaf in leaf_paths(self.root).items():
+            for array, leaf in array_paths(self.root).items():
                 try:
                     backing.unstored(self.stored[array], leaf)
                     started.append((array, reader.check(array, leaf)))
@@ -91,7 +91,7 @@ def open_orbax(store: Store, names: Sequence[str] | None, options: Options) -> S
     """The checkpoint in a folder whose `Store.list(depth=2)` is `names`."""
     step = read_object(store, ORBAX_STEP) or {}
     # Buckets have no rename, so there Orbax writes in place, and marks the end in these two ways.
-    if step.get("commit_timestamp_nsecs", 0) is None and not store.exists("commit_success.txt"):
+    if step.get("commit_timestamp_nsecs", 0) is None and not store.exists(ORBAX_SUCCESS):
         raise CheckpointNotFoundError(
             f"{printable(store.url)} is an unfinished save: Orbax has not committed it. The save is still "
             "running, or was cut short.\nWait for it, or use an earlier checkpoint."
