@@ -84,19 +84,6 @@ def discard(store: Store, attempt: str) -> None:
         )
 
 
-def remove(store: Store) -> None:
-    """Delete the checkpoint, if there is one. Files that jaxckpt did not write stay."""
-    manifest = _manifest(store)
-    if manifest is None:
-        return
-    store.delete([layout.MANIFEST])
-    store.sync([layout.MANIFEST])  # or a loss of power could bring back a manifest with no data
-    if attempt := attempt_of(manifest):
-        _remove_attempt(store, attempt)
-    else:
-        store.delete(["/"])
-
-
 def dead_attempts(store: Store) -> list[str]:
     """The ids of the attempts that have a folder but are not the checkpoint. A running save is among them."""
     # Listing comes first, so that an attempt that commits between the two steps is seen as alive.

@@ -11,8 +11,10 @@ from jaxckpt.errors import CheckpointExistsError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.format.checksums import crc32c
 from jaxckpt.format.manifest import VERSION, attempt_of
+from jaxckpt.manager.cleaning import delete_step
+from jaxckpt.manager.run import UNFINISHED
 from jaxckpt.options import Options
-from jaxckpt.storage.commit import commit, dead_attempts, discard, remove
+from jaxckpt.storage.commit import commit, dead_attempts, discard
 from jaxckpt.storage.locate import open_store
 from tests.storage.backends import files_of, open_backend, put
 
@@ -95,11 +97,12 @@ def test_racing_commits_leave_one_whole_checkpoint(backend, overwrite, request):
 
 
 def test_removal_spares_files_that_are_not_ours(store):
-    attempt = finish(store, begin(store))
+    step = store.child("7")
+    attempt = finish(step, begin(step))
     foreign = [f"data-{attempt}/arrays/w/notes.txt", "README"]
-    put(store, dict.fromkeys(foreign, b"x"))
-    remove(store)
-    assert files_of(store) == sorted(foreign)
+    put(step, dict.fromkeys(foreign, b"x"))
+    delete_step(store, 7)
+    assert [key for key in files_of(step) if key != UNFINISHED] == sorted(foreign)
 
 
 def test_a_damaged_manifest_makes_no_attempt_dead(store):
@@ -112,10 +115,11 @@ def test_a_damaged_manifest_makes_no_attempt_dead(store):
 def test_nothing_is_left_of_a_removed_or_discarded_checkpoint(local, tmp_path):
     discard(local, begin(local))
     assert os.listdir(tmp_path) == []
-    finish(local, begin(local))
-    remove(local)
-    remove(local)
-    assert os.listdir(tmp_path) == []
+    step = local.child("7")
+    finish(step, begin(step))
+    delete_step(local, 7)
+    delete_step(local, 7)
+    assert os.listdir(local.url) == []
 
 
 def test_discarding_does_not_follow_a_link(local, tmp_path):
@@ -128,12 +132,13 @@ def test_discarding_does_not_follow_a_link(local, tmp_path):
 
 
 def test_data_outlives_a_removal_that_is_not_durable(local, monkeypatch):
-    local = open_store(local.url, Options(engine="tensorstore"))
-    attempt = finish(local, begin(local))
-    failing(monkeypatch, "fsync")
+    run = open_store(local.url, Options(engine="tensorstore"))
+    step = run.child("7")
+    attempt = finish(step, begin(step))
+    failing(monkeypatch, "fsync", when=lambda _: not step.exists(layout.MANIFEST))
     with pytest.raises(StorageError):
-        remove(local)
-    assert files_of(local) == data_of(attempt)
+        delete_step(run, 7)
+    assert files_of(step) == [*data_of(attempt), UNFINISHED]
 
 
 @pytest.mark.parametrize("call", ["fsync", "replace"])
