@@ -102,7 +102,7 @@ def test_removal_spares_files_that_are_not_ours(store):
     foreign = [f"data-{attempt}/arrays/w/notes.txt", "README"]
     put(step, dict.fromkeys(foreign, b"x"))
     delete_step(store, 7)
-    assert [key for key in files_of(step) if key != UNFINISHED] == sorted(foreign)
+    assert files_of(step) == sorted([*foreign, UNFINISHED])  # the mark stays while a data folder does
 
 
 def test_a_damaged_manifest_makes_no_attempt_dead(store):
