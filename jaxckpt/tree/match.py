@@ -146,12 +146,14 @@ class _Matching:
                 self.unfilled.append(place)
             return
         entry = found[0]
+        if found[1:]:  # a `transform` of any of its paths applies
+            entry = next((other for other in found if self.functions(other.path)), entry)
         for other in found:
             self.claimed[other.path] = other
         try:
-            for other in found[1:]:
-                if not _same_source(entry, other):
-                    text = f"saved apart from {shown(entry.path)}, but tied to it in `like`"
+            for other in found:
+                if other is not entry and (apart := self.apart(entry, other)):
+                    text = f"{apart} apart from {shown(entry.path)}, but tied to it in `like`"
                     self.misfits.append(Difference(other.path, text))
             node = entry.leaves[0].node
             if isinstance(node, ArrayRef):
@@ -165,6 +167,12 @@ class _Matching:
                 slot.value = fitting.fit_value(node.value, like)
         except Misfit as misfit:
             self.misfits.append(Difference(entry.path, *misfit.args))
+
+    def apart(self, entry: Entry, other: Entry) -> str | None:
+        """Why `other` would give another value than `entry`, if it would."""
+        if not _same_source(entry, other):
+            return "saved"
+        return None if self.functions(other.path) in ([], self.functions(entry.path)) else "transformed"
 
     def want(self, entry: Entry, like: Any, places: Sequence[Place | Entry]) -> int:
         """Ask for the arrays of `entry`, for the leaf `like` or for none. Raises Misfit."""

@@ -279,3 +279,20 @@ def test_equinox_shared_layers_stay_shared():
     saved = Saved(create(X))
     assert len(saved.data) == 1
     assert_same(saved.load(create(X * 0))(), (X, X))
+
+
+class Twins(nnx.Module):
+    def __init__(self):
+        self.a = self.b = nnx.Param(jnp.arange(3.0))
+
+
+@pytest.mark.parametrize("path", ["a", "b", "*"])
+def test_a_transform_of_any_path_of_a_tied_variable_applies_once(path):
+    found = Saved(Twins()).load(Twins(), transform={path: lambda x: x + 1})
+    assert found.a is found.b
+    assert found.a[...].tolist() == [1, 2, 3]
+
+
+def test_two_transforms_of_one_tied_variable_are_refused():
+    with pytest.raises(MismatchError, match=r"b +transformed apart from a, but tied to it"):
+        Saved(Twins()).load(Twins(), transform={"a": np.square, "b": np.negative})
