@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard native/*)
+# The tests start hundreds of interpreters, which would each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 CONDA = $(or $(shell command -v micromamba || command -v mamba || command -v conda),\
   $(error $@ comes from conda-forge, so install micromamba, mamba or conda first))
@@ -43,5 +45,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed-%: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

@@ -52,7 +52,13 @@ class Placement:
     def __init__(self, leaves: Sequence[Leaf], rules: Any) -> None:
         self._leaves = leaves
         self._rules = _checked_rules(rules)
-        mesh = jax.sharding.get_mesh()
+        try:
+            mesh = jax.sharding.get_mesh()
+        except ValueError:  # which it raises only while tracing
+            raise ValueError(
+                "jaxckpt.load cannot run inside `jit`, `eval_shape` or another transformation. "
+                "Load outside it; `jaxckpt.inspect` gives shapes and dtypes without reading arrays."
+            ) from None
         self._ambient = None if mesh.empty else mesh
         self._default = jax.config.jax_default_device  # type: ignore[attr-defined]
         self._known: dict[Any, Target | None] = {}

@@ -7,6 +7,10 @@ import re
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
+
+from jaxckpt.errors import MismatchError
+from jaxckpt.text import printable
 
 STANDARD = (
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -50,3 +54,16 @@ def dtype_named(name: str) -> np.dtype[Any] | None:
             dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
             return dtype
     return None
+
+
+def castable(value: npt.NDArray[Any], dtype: np.dtype[Any], leaf: str) -> npt.NDArray[Any]:
+    """`value`, ready to be stored as `dtype`. Floats may be rounded, but an integer must not wrap around."""
+    if value.size and value.dtype.kind in "iu" and dtype.kind in "iu":
+        room = np.iinfo(dtype)
+        if outside := [n for n in (int(value.min()), int(value.max())) if not room.min <= n <= room.max]:
+            raise MismatchError(
+                f"{printable(leaf) or 'The array'} holds {outside[0]}, which does not fit {dtype}.\n"
+                "Give `like` a wider dtype there."
+            )
+    # ml_dtypes cannot convert between every pair of its own types; float32 holds them all exactly.
+    return value if np.can_cast(value.dtype, dtype, "unsafe") else value.astype(np.float32)

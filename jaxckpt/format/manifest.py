@@ -24,6 +24,10 @@ from jaxckpt.version import __version__
 VERSION = 1
 
 
+class TooNewError(CorruptCheckpointError):
+    """A later release wrote the checkpoint. It is not damaged, so nothing may fall back past it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Manifest:
     attempt: str
@@ -143,7 +147,7 @@ def _check_version(fields: dict[str, Any], where: str) -> None:
         )
     else:
         return
-    raise CorruptCheckpointError(
+    raise TooNewError(
         f"{printable(where)} needs {needs}, which jaxckpt {__version__} does not read. Upgrade jaxckpt."
     )
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-import numpy.typing as npt
+import numpy as np
 
 from jaxckpt import collector, memory
 from jaxckpt.devices.placement import Placement
@@ -17,13 +17,13 @@ from jaxckpt.options import Options, or_default
 from jaxckpt.progress import progress_bar
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
+from jaxckpt.tree.arguments import Transform
+from jaxckpt.tree.entries import Rename
 from jaxckpt.tree.match import match
 
 T = TypeVar("T")
 Globs = str | Sequence[str]
 Rules = Sequence[tuple[str, Any]] | Mapping[str, Any]
-Rename = Mapping[str, str] | Callable[[str], str | tuple[str, int] | None]
-Transform = Mapping[str, Callable[[npt.NDArray[Any]], npt.ArrayLike]]
 
 
 class LoadArgs(TypedDict, total=False):
@@ -83,6 +83,7 @@ def load(
         options: See `Options`.
     """
     settings = or_default(options)
+    _check_arguments(like, partial=partial, cast=cast, plain=plain)
 
     def read(source: Source) -> Any:
         with collector.paused():
@@ -102,3 +103,15 @@ def load(
             return build(reading.run(reader))
 
     return read_current(path, settings, read)
+
+
+def _check_arguments(like: Any, **switches: Any) -> None:
+    if isinstance(like, type):
+        raise TypeError(
+            f"`like` is the class {like.__name__}. Pass an instance, or an abstract one from "
+            "`jax.eval_shape` or `nnx.eval_shape`."
+        )
+    for name, value in switches.items():
+        if not isinstance(value, int | np.bool_ | None):
+            hint = " It converts to the dtypes of `like`, so put the dtype there." if name == "cast" else ""
+            raise TypeError(f"`{name}` is True or False, not {value!r}.{hint}")

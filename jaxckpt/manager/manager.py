@@ -241,7 +241,11 @@ class CheckpointManager:
         self._settle(retention=True)
         found, at = lookup.require(self._store, number), self._store.where
         if not found.ours:
-            what = "a symbolic link" if found.format == "jaxckpt" else f"in the {found.format} format"
+            what = (
+                "a symbolic link or a folder named by hand"
+                if found.format == "jaxckpt"
+                else f"in the {found.format} format"
+            )
             raise CheckpointError(
                 f"{printable(at(found.name))} is {what}, and jaxckpt deletes only what it wrote.\n"
                 "Remove it with another tool."

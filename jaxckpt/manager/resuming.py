@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt.errors import CheckpointNotFoundError, CoordinationError, CorruptCheckpointError
+from jaxckpt.format.manifest import TooNewError
 from jaxckpt.manager import run
 from jaxckpt.manager.together import agree, share
 from jaxckpt.options import Options
@@ -82,10 +83,13 @@ def _load_everywhere(
     tree = report = failure = None
     try:
         tree = load_step(store, number, name, load)
-    except (CorruptCheckpointError, CheckpointNotFoundError) as error:
-        report = [False, str(error).partition("\n")[0]]
     except Exception as error:
-        failure, report = error, [True, f"{type(error).__name__}: {error}"]
+        if isinstance(error, CorruptCheckpointError | CheckpointNotFoundError) and not isinstance(
+            error, TooNewError
+        ):
+            report = [False, str(error).partition("\n")[0]]
+        else:
+            failure, report = error, [True, f"{type(error).__name__}: {error}"]
     fatal, why = agree(options, report, _gravest)
     if fatal:
         raise failure or CoordinationError(f"Step {number} could not be loaded. {why}")

@@ -127,11 +127,13 @@ def look(store: Store, number: int, name: str | None = None, names: Sequence[str
         if is_local(store) and names and layout.MANIFEST not in names:
             names = store.list(name, 2) or ()
     other = None if layout.MANIFEST in names else _other_format(store, number, name, names)
-    if name != str(number):  # only Orbax's steps have prefixes or zeros; "export_400" is the user's own
+    plain = name == str(number)
+    # Only Orbax's steps have prefixes, and "export_400" is the user's own. So is "0400", but it is a step.
+    if not plain and not (name.isdecimal() and layout.MANIFEST in names):
         return Folder(number, name, other if other and other.format == "orbax" else None)
 
     attempts = [found for n in names if n.endswith("/") and (found := layout.attempt_of_folder(n))]
-    marked, ours = UNFINISHED in names or UNFINISHED_STAGED in names, not _is_link(store, name)
+    marked, ours = UNFINISHED in names or UNFINISHED_STAGED in names, plain and not _is_link(store, name)
     alive = None
     if layout.MANIFEST in names:
         if len(attempts) == 1:

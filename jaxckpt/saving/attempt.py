@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -24,9 +26,11 @@ from jaxckpt.saving.turns import Turn
 from jaxckpt.saving.writer import Writer
 from jaxckpt.sources.names import format_of
 from jaxckpt.storage import commit
-from jaxckpt.storage.base import Store, Write
+from jaxckpt.storage.base import Store, Write, is_local
 from jaxckpt.text import printable
 from jaxckpt.workers import Workers, usable_cores
+
+_STEP_MANIFEST = re.compile(rf"[0-9]+/{re.escape(layout.MANIFEST)}")
 
 
 class Attempt:
@@ -40,6 +44,7 @@ class Attempt:
         self.window = memory.window(options)
         self.released = threading.Event()  # the caller's arrays are no longer needed
         self._id: str | None = None
+        self._had_folder = False
         self._writer: Writer | None = None
         self._threads = contextlib.ExitStack()
         self._queue = self._threads.enter_context(contextlib.closing(store.queue()))
@@ -83,7 +88,7 @@ class Attempt:
             removable = self.team.fail(error)
             self._threads.close()  # first, so that no file appears after the removal
             if removable and self.team.leave() and self._id:
-                commit.discard(self.store, self._id)
+                commit.discard(self.store, self._id, keep_folder=self._had_folder)
         finally:
             self._close()
 
@@ -93,7 +98,8 @@ class Attempt:
         self.turn.wait(team.poll)
         if team.count > 1:
             check_agreement(team, contents, store.url, self._overwrite, self.options)
-        attempt = self._id = team.agree(None, lambda _: self._begin(escort))
+        attempt, self._had_folder = team.agree(None, lambda _: self._begin(escort))
+        self._id = attempt
         if team.index and not store.exists(_root_group(attempt)):
             raise CoordinationError(
                 f"The storage is not shared: process {team.index} cannot see what process 0 wrote at "
@@ -128,23 +134,15 @@ class Attempt:
             commit.discard(store, replaced)
         return nbytes
 
-    def _begin(self, escort: Escort) -> str:
+    def _begin(self, escort: Escort) -> tuple[str, bool]:
         """On process 0: refuse a place that is taken, and write a file for the others to look for."""
+        self._had_folder = is_local(self.store) and os.path.isdir(self.store.url)
         escort.before(self.team.check)
-        if not self._overwrite:
-            found = format_of(self.store.list(depth=2) or ())
-            if found == "jaxckpt":
-                raise commit.exists_error(self.store)
-            if found:
-                raise CheckpointExistsError(
-                    f"{printable(self.store.url)} holds a checkpoint in the {found} format.\n"
-                    "Save to another path. With overwrite=True its files would stay, but loading would pass "
-                    "them by."
-                )
+        _refuse_taken(self.store, self._overwrite)
         self._id = layout.new_attempt()
         self._queue.write([Write(_root_group(self._id), [zarr_metadata.GROUP])]).result()
         escort.begun(self._id)
-        return self._id
+        return self._id, self._had_folder
 
     def _records(self) -> list[ArrayRecord]:
         arrays, shared = self.contents.arrays, self.contents.shared
@@ -178,6 +176,25 @@ class Attempt:
         for array in self.contents.arrays:
             snapshot.release(array)
         self.released.set()
+
+
+def _refuse_taken(store: Store, overwrite: bool) -> None:
+    if overwrite and store.exists(layout.MANIFEST):
+        return
+    names = store.list(depth=2) or ()
+    found, where = format_of(names), printable(store.url)
+    if found is None and any(_STEP_MANIFEST.fullmatch(name) for name in names):
+        raise CheckpointExistsError(
+            f"{where} holds the steps of a run, which a checkpoint there would hide.\n"
+            "Save to a folder inside it, such as `final`, or through its CheckpointManager."
+        )
+    if found == "jaxckpt" and not overwrite:
+        raise commit.exists_error(store)
+    if found and not overwrite:
+        raise CheckpointExistsError(
+            f"{where} holds a checkpoint in the {found} format.\n"
+            "Save to another path. With overwrite=True its files would stay, but loading would pass them by."
+        )
 
 
 def _root_group(attempt: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.text import printable
+from jaxckpt.text import printable, size_text
 
 _log = logging.getLogger("jaxckpt")
 
@@ -33,6 +33,12 @@ class SaveStats:
     blocked_seconds: float
     total_seconds: float
     engine: str
+
+    def __str__(self) -> str:
+        return (
+            f"Saved {size_text(self.nbytes)} to {printable(self.path)} in {self.total_seconds:.3g} s "
+            f"(blocked {self.blocked_seconds:.3g} s, {self.engine} engine)"
+        )
 
 
 class Outcome:

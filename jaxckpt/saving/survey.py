@@ -36,7 +36,7 @@ class _Kind(NamedTuple):
 
 def survey(tree: Any, metadata: Any, team: Team, options: Options) -> Contents:
     metadata = decode_value(encode_value(metadata))  # checked now, and safe from the caller's later changes
-    root, values, all_keys, shared = describe(tree)
+    root, values, all_keys, shared = describe(tree, team.index)
     target = chunk_target(options)
     kinds: dict[Any, _Kind] = {}
     groups: dict[Any, MeshSpec] = {}

@@ -24,6 +24,16 @@ class Fill(NamedTuple):
     boxes: Sequence[tuple[Box, npt.NDArray[Any]]]
 
 
+class All(NamedTuple):
+    """Several pieces of started work as one."""
+
+    parts: Sequence[Pending[None]]
+
+    def result(self) -> None:
+        for part in self.parts:
+            part.result()
+
+
 class Reader(Protocol):
     """The threads that read for one call."""
 

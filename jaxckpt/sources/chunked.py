@@ -15,7 +15,7 @@ from jaxckpt.format.checksums import BLOCK
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
 from jaxckpt.plan.reads import Range, Span, clip, plan_reads, spans_by_chunk
-from jaxckpt.sources.base import Fill
+from jaxckpt.sources.base import All, Fill
 from jaxckpt.storage.base import Bytes, Copy, Pending, Read, Store, damaged
 from jaxckpt.streaming import Allowance, batched
 from jaxckpt.workers import Workers, usable_cores
@@ -51,14 +51,6 @@ class _Frame(NamedTuple):
     leaf: str
 
 
-class _All(NamedTuple):
-    parts: list[Pending[None]]
-
-    def result(self) -> None:
-        for part in self.parts:
-            part.result()
-
-
 class ChunkReader:
     """A `Reader` for arrays whose chunks `stored` can locate."""
 
@@ -92,7 +84,7 @@ class ChunkReader:
         for group, cost in batched(frames, lambda frame: frame.extent.length + frame.nbytes, self._longest):
             self._decoders = self._decoders or Workers(self._thread_count)
             pending.append(self._decoders.submit(self._decode, group, cost))
-        return _All(pending)
+        return All(pending)
 
     def close(self) -> None:
         if self._decoders:

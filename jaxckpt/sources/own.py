@@ -16,8 +16,8 @@ from jaxckpt.format import layout, limits
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.chunk_table import OWN_FILE
 from jaxckpt.format.manifest import Manifest, attempt_of, decode_manifest, unreadable
-from jaxckpt.format.nodes import ArrayRef, Node
-from jaxckpt.format.paths import leaves
+from jaxckpt.format.nodes import Node
+from jaxckpt.format.paths import array_paths
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, grid_shape
 from jaxckpt.sources.base import Fill, Reader
@@ -101,15 +101,10 @@ class OwnSource:
     def check_largest(self) -> None:
         """After memory has run out: raise if the manifest's largest arrays are not all there."""
         for array, leaf in heapq.nlargest(
-            _LARGEST_FEW, self.leaf_paths().items(), lambda item: self.arrays[item[0]].nbytes
+            _LARGEST_FEW, array_paths(self.root).items(), lambda item: self.arrays[item[0]].nbytes
         ):
             for part in (0, 0.5, 1) if self.arrays[array].nbytes else ():
                 self._look_at(array, leaf, part)
-
-    def leaf_paths(self) -> dict[int, str]:
-        """The first path of each array."""
-        found = reversed(leaves(self.root))
-        return {leaf.node.array: leaf.path for leaf in found if isinstance(leaf.node, ArrayRef)}
 
     def _look_at(self, array: int, leaf: str, part: float) -> None:
         """Raise unless the chunk this `part` of the way through an array has a file of its size."""

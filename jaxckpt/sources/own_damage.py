@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from jaxckpt import memory
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.format import layout, zarr_metadata
+from jaxckpt.format.paths import array_paths
 from jaxckpt.plan.boxes import cell_box, cells, intersect, volume, whole
 from jaxckpt.storage.base import Pending, Queue, Read, Store
 from jaxckpt.streaming import Allowance, stream
@@ -26,7 +27,7 @@ def find_damage(source: OwnSource, advance: Callable[[int], None]) -> list[str]:
     """One line for each damaged chunk, overlong file and wrong `zarr.json`."""
     faults: list[str] = []
     store, manifest = source.store, source.manifest
-    names = source.leaf_paths()
+    names = array_paths(source.root)
     sizes = {layout.pack_key(manifest.attempt, name): ("A pack", size) for name, size in manifest.packs}
 
     def reads() -> Iterator[tuple[Read, int]]:

@@ -9,11 +9,12 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.dtypes import castable
 from jaxckpt.plan.boxes import Box, whole, within
 from jaxckpt.sources.base import Fill
 
 Values = npt.NDArray[Any]
-Casts = list[tuple[Values, Values]]  # a destination, and its value in another dtype
+Casts = list[tuple[Values, Values, str]]  # a destination, its value in another dtype, and the leaf
 
 
 def request(
@@ -40,17 +41,16 @@ def request(
         source = sources[layer]
         if not isinstance(source, int):
             for box, view in boxes:
-                casts.append((view, source[within(box, whole(source.shape))] if box else source))
+                casts.append((view, source[within(box, whole(source.shape))] if box else source, leaf))
             continue
         if boxes[0][1].dtype != saved[source].dtype:
             buffers = [(box, np.empty(view.shape, saved[source].dtype)) for box, view in boxes]
-            casts += [(view, buffer) for (_, view), (_, buffer) in zip(boxes, buffers)]
+            casts += [(view, buffer, leaf) for (_, view), (_, buffer) in zip(boxes, buffers)]
             boxes = buffers
         fills.append(Fill(source, leaf, boxes))
 
 
 def apply_casts(casts: Casts) -> None:
     while casts:
-        view, value = casts.pop()
-        # ml_dtypes cannot convert between every pair of its own types; float32 holds them all exactly.
-        view[...] = value if np.can_cast(value.dtype, view.dtype, "unsafe") else value.astype(np.float32)
+        view, value, leaf = casts.pop()
+        view[...] = castable(value, view.dtype, leaf)

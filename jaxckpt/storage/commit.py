@@ -72,10 +72,13 @@ def exists_error(store: Store) -> CheckpointExistsError:
     )
 
 
-def discard(store: Store, attempt: str) -> None:
-    """Remove an attempt that no manifest names, or ever will. A failure is only logged."""
+def discard(store: Store, attempt: str, *, keep_folder: bool = False) -> None:
+    """Remove an attempt that no manifest names, or ever will. A failure is only logged.
+
+    The checkpoint's own folder goes too if that empties it, unless `keep_folder`.
+    """
     try:
-        _remove_attempt(store, attempt)
+        _remove_attempt(store, attempt, keep_folder)
     except Exception as error:
         _log.warning(
             "Left the unused folder %s, which `jaxckpt clean` removes. %s",
@@ -102,9 +105,9 @@ def _manifest(store: Store) -> bytes | None:
     return store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES)
 
 
-def _remove_attempt(store: Store, attempt: str) -> None:
+def _remove_attempt(store: Store, attempt: str, keep_folder: bool) -> None:
     folder = layout.data_folder(attempt)
     names = store.list(folder) or ()
     store.delete([f"{folder}/{name}" for name in names if layout.is_ours(name)], ordered=False)
     deepest_first = [f"{folder}/{name}" for name in reversed(names) if name.endswith("/")]
-    store.delete([*deepest_first, f"{folder}/", "/"])
+    store.delete([*deepest_first, f"{folder}/", *([] if keep_folder else ["/"])])

@@ -15,7 +15,7 @@ import numpy.typing as npt
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.dtypes import dtype_name, dtype_named, is_numeric
+from jaxckpt.format.dtypes import castable, dtype_name, dtype_named, is_numeric
 from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, recorded, revived
 from jaxckpt.text import array_text
 from jaxckpt.tree.containers import is_abstract, is_array, placeholder
@@ -45,7 +45,7 @@ def fit_array(info: ArrayInfo, like: Any, cast: bool, resize: bool) -> ArrayInfo
         _check_key(info, dtype, text)
         stored = info.dtype
     elif (stored := _stored_dtype(dtype, text)) != info.dtype:
-        if not _castable(info.dtype, stored):
+        if not _has_cast(info.dtype, stored):
             raise Misfit(text, "No cast keeps such values: change `like`, or convert them with `transform`.")
         if not cast and (info.shape == shape or resize):
             raise Misfit(text, "cast")
@@ -161,6 +161,8 @@ def converter(
             raise mismatch(
                 where, [Difference(path, text.replace("saved", "transformed to", 1), *fix)]
             ) from None
+        if value.dtype != target.dtype:
+            value = castable(value, target.dtype, path)
         if target.shape == value.shape:
             return value.astype(target.dtype, copy=False)
         whole = np.array(_key_data(like) if info.key_impl else like, target.dtype)
@@ -202,7 +204,7 @@ def _stored_dtype(dtype: np.dtype[Any], text: str) -> np.dtype[Any]:
     return stored
 
 
-def _castable(saved: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+def _has_cast(saved: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
     if not is_numeric(saved) or not is_numeric(wanted):
         return saved.kind == wanted.kind and bool(np.can_cast(saved, wanted))
     return saved.kind != "c" or wanted.kind == "c"

@@ -45,7 +45,7 @@ def inject(fault):
             _thread.phase = None
             fault(phase)
 
-    before(attempt.Attempt, "run", lambda self: setattr(_thread, "phase", Path(self.store.url).name))
+    before(attempt.Attempt, "run", lambda self, *_: setattr(_thread, "phase", Path(self.store.url).name))
     for phase, owner, name in [
         ("compare", attempt, "check_agreement"),
         ("begin", LocalStore, "exists") if jax.process_index() else ("begin", attempt.Attempt, "_begin"),

@@ -15,7 +15,7 @@ import zstandard
 from jaxckpt import memory
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Box, Shape, cell_box, cells, grid_shape, intersect, slabs, volume, whole
-from jaxckpt.sources.base import Fill
+from jaxckpt.sources.base import All, Fill
 from jaxckpt.sources.orbax import decoding
 from jaxckpt.sources.orbax.decoding import STREAMED, Stream, Target
 from jaxckpt.sources.orbax.stored import Fault, Stored, blaming
@@ -46,14 +46,6 @@ class _Paused(NamedTuple):
 
     box: Box
     stream: Stream
-
-
-class _All(NamedTuple):
-    futures: Sequence[Future[None]]
-
-    def result(self) -> None:
-        for future in self.futures:
-            future.result()
 
 
 class OrbaxReader:
@@ -104,7 +96,7 @@ class OrbaxReader:
         self._paused.clear()
         self._idle.clear()
 
-    def _start(self, jobs: Sequence[_Job]) -> _All:
+    def _start(self, jobs: Sequence[_Job]) -> All:
         futures = []
         for job in jobs:
             if job.nbytes > self._piece:
@@ -113,7 +105,7 @@ class OrbaxReader:
                     self._latest[key] = self._workers.submit(self._run_after, self._latest.get(key), job)
                     futures.append(self._latest[key])
         small = [job for job in jobs if job.nbytes <= self._piece]
-        return _All(futures + [self._workers.submit(self._run_all, b) for b in _batches(small, self._piece)])
+        return All(futures + [self._workers.submit(self._run_all, b) for b in _batches(small, self._piece)])
 
     def _run_after(self, earlier: Future[None] | None, job: _Job) -> None:
         if earlier is not None:
