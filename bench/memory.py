@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import shutil
 from pathlib import Path
@@ -11,7 +10,7 @@ import jax
 
 from bench import workloads
 from bench.contenders import contender
-from bench.timing import Figures
+from bench.timing import Figures, trim
 
 MIB = 2**20
 LIMIT = 128 * MIB
@@ -53,7 +52,7 @@ def drift(name: str, folder: str) -> Figures:
 def _reset() -> int:
     """Start a new peak from what is really in use, so that no memory freed earlier can hide a rise."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    trim()
     Path("/proc/self/clear_refs").write_text("5")
     return _status("VmRSS")
 

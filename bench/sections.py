@@ -52,7 +52,9 @@ def llm_disk(s: Setting) -> Results:
 
 
 def many(s: Setting) -> Results:
-    return _race("many", s.ram, s.repeats, lambda _: ["load"], ("orbax", "safetensors", *OURS))
+    # These rounds are short, and so noisy, that the quick contenders get more of them.
+    quick = _race("many", s.ram, 5 * s.repeats, lambda _: ["load"], ("safetensors", *OURS))
+    return quick | _race("many", s.ram, s.repeats, lambda _: ["load"], ["orbax"])
 
 
 def gpt2(s: Setting) -> Results:

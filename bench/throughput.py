@@ -28,7 +28,7 @@ def save_and_load(
         jax.distributed.initialize(**cluster, cluster_detection_method="deactivate")
     Path(folder).mkdir(parents=True, exist_ok=True)
     subject, like, trees = contender(name), workloads.abstract(workload), workloads.fresh(workload)
-    room = min(5 * workloads.nbytes(like) // 2, 9 * 2**30) // jax.process_count()
+    room = min(5 * workloads.nbytes(like) // 2 + 2**28, 9 * 2**30) // jax.process_count()
     rounds = []
     for turn in range(repeats + 1):
         path, tree = Path(folder, f"{name}{turn}"), next(trees)
@@ -90,14 +90,15 @@ def real_weights(folder: str, repeats: int) -> Figures:
 
 
 _LISTINGS = {
-    "native": "import jaxckpt; assert len(jaxckpt.inspect(sys.argv[1]).leaves) == 252",
+    "native": "import jaxckpt; found = jaxckpt.inspect(sys.argv[1]); print(found); "
+    "assert len(found.leaves) == 252",
     "orbax": "import jax, orbax.checkpoint as ocp; "
     "assert len(jax.tree.leaves(ocp.StandardCheckpointer().metadata(sys.argv[1]).item_metadata.tree)) == 252",
 }
 
 
 def cold_inspect(name: str, folder: str, repeats: int) -> Figures:
-    """From starting Python to having the shape and dtype of every leaf."""
+    """From starting Python to the shape and dtype of every leaf: as a printed table, for jaxckpt."""
     path = Path(folder, name)
     contender(name).save(path, next(workloads.fresh("llm")))()
     rounds: list[Figures] = [{} for _ in range(repeats + 1)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import json
@@ -17,7 +18,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxckpt.memory import free_memory
+
 Figures = dict[str, float]
+_SPARE = 2**31
 
 
 @contextlib.contextmanager
@@ -35,9 +39,17 @@ def settle(nbytes: int) -> None:
     runs several times slower, which would swamp the differences between contenders.
     """
     gc.collect()
+    if free_memory() < nbytes + _SPARE:
+        trim()
+        nbytes = max(min(nbytes, free_memory() - _SPARE), 0)
     with mmap.mmap(-1, nbytes + mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(nbytes // mmap.PAGESIZE + 1 + bool(nbytes % mmap.PAGESIZE))
+
+
+def trim() -> None:
+    """Make the C library give back the memory that has been freed."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def medians(rounds: Sequence[Figures]) -> Figures:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from jaxckpt import listing, tables
-from jaxckpt.format.arrays import Partition
+from jaxckpt.format.arrays import ArrayInfo, Partition
+from jaxckpt.format.dtypes import real_dtype
 from jaxckpt.format.nodes import Value
 from jaxckpt.format.paths import Leaf, leaves
 from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, revived
 from jaxckpt.options import Options, or_default
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
+from jaxckpt.sources.own import OwnSource
 from jaxckpt.text import printable
 
 _TEXT_ROWS, _HTML_ROWS = 100, 1000
@@ -28,6 +30,19 @@ _TYPE_NAMES = {
     np.dtype: "dtype",
     PurePath: "path",
 }
+
+
+class _DType:
+    """A field that may hold a stand-in, and gives the real dtype only when it is read."""
+
+    def __set__(self, info: LeafInfo, dtype: np.dtype[Any] | str) -> None:
+        vars(info)["dtype"] = dtype
+
+    def __get__(self, info: LeafInfo | None, owner: type) -> np.dtype[Any] | str:
+        if info is None:
+            raise AttributeError("dtype")  # which tells `dataclass` that there is no default
+        dtype: np.dtype[Any] | str = vars(info)["dtype"]
+        return dtype if isinstance(dtype, str) else real_dtype(dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +62,7 @@ class LeafInfo:
     """
 
     shape: tuple[int, ...] = ()
-    dtype: np.dtype[Any] | str
+    dtype: _DType = _DType()
     spec: Partition | None = None
     mesh: Mapping[str, int] | None = None
     logical_axes: tuple[Any, ...] | None = None
@@ -91,21 +106,22 @@ def inspect(path: str | os.PathLike[str], *, options: Options | None = None) -> 
 
 
 def summarize(source: Source) -> Checkpoint:
+    arrays = source.outlines if isinstance(source, OwnSource) else source.arrays
     return Checkpoint(
         path=source.url,
         format=source.format,
-        leaves={leaf.path: _leaf_info(leaf, source) for leaf in leaves(source.root)},
+        leaves={leaf.path: _leaf_info(leaf, arrays) for leaf in leaves(source.root)},
         metadata=source.metadata,
-        nbytes=sum([info.nbytes for info in source.arrays]),
+        nbytes=sum([info.nbytes for info in arrays]),
     )
 
 
-def _leaf_info(leaf: Leaf, source: Source) -> LeafInfo:
+def _leaf_info(leaf: Leaf, arrays: Sequence[ArrayInfo]) -> LeafInfo:
     if isinstance(leaf.node, Value):
         value = leaf.node.value
         names = (name for cls, name in _TYPE_NAMES.items() if isinstance(value, cls))
         return LeafInfo(dtype=next(names, type(value).__name__), value=revived(value))
-    info = source.arrays[leaf.node.array]
+    info = arrays[leaf.node.array]
     spec = info.spec if info.spec and info.spec.mesh.names else None
     return LeafInfo(
         shape=info.leaf_shape,

@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from jaxckpt.format.dtypes import dtype_text
 from jaxckpt.format.paths import key_text
 from jaxckpt.format.values import EnumMember, Placeholder
 from jaxckpt.tables import Table
@@ -27,7 +28,7 @@ _NUMBER = re.compile(r"(?<![A-Za-z0-9])(0|[1-9][0-9]{0,8})(?![A-Za-z0-9])")
 def type_text(info: LeafInfo) -> str:
     """Such as `float32[768, 10]` or `int = 400`."""
     if info.value is None:
-        return array_text(info.dtype, info.shape)
+        return array_text(type_name(info), info.shape)
     return f"{info.dtype} = {shortened(value_text(info.value), 32)}"
 
 
@@ -114,3 +115,8 @@ def _names(axes: tuple[Any, ...]) -> str:
 
 def _mesh_text(mesh: Mapping[str, int]) -> str:
     return " ".join(f"{name}={size}" for name, size in mesh.items())
+
+
+def type_name(info: LeafInfo) -> str:
+    """`str(info.dtype)`, without the import that reading the field may take."""
+    return dtype_text(vars(info)["dtype"])

@@ -2,11 +2,14 @@
 
 import html.parser
 import pathlib
+import subprocess
+import sys
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxckpt
 from tests.rig import mesh_of, on, ramp
@@ -98,3 +101,26 @@ def test_keys_values_and_metadata_stay_text(tmp_path):
     page.feed(checkpoint._repr_html_().encode().decode())
     assert tags == {"div", "p", "br", "table", "thead", "tbody", "tr", "th", "td"}
     assert {tag, r"\x1b[2J\n\ud800", "str = '<b>&'"} <= set(texts)
+
+
+LATE_IMPORT = """
+import sys, jaxckpt
+found = jaxckpt.inspect(sys.argv[1])
+assert "bfloat16[3]" in str(found) and "int4[2]" in str(found) and found.nbytes == 8
+assert "ml_dtypes" not in sys.modules
+assert found.leaves["w"].dtype == sys.modules["ml_dtypes"].bfloat16
+"""
+LATE_USE = """
+import sys, jaxckpt
+jaxckpt.convert(sys.argv[1], sys.argv[1] + "/copy")
+assert jaxckpt.open_zarr(sys.argv[1] + "/copy")["w"][:].tolist() == [1, 1, 1]
+"""
+
+
+@pytest.mark.parametrize(
+    "script", [LATE_IMPORT, LATE_USE, "import sys, jaxckpt; jaxckpt.verify(sys.argv[1])"]
+)
+def test_ml_dtypes_is_imported_only_once_a_dtype_is_needed(tmp_path, script):
+    tree = {"w": jnp.ones(3, jnp.bfloat16), "q": jnp.ones(2, jnp.int4)}
+    jaxckpt.save(tmp_path, tree, options=jaxckpt.Options(pack_below=0))
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

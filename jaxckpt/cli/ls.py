@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace, options: Options) -> Report:
 
 def _as_data(checkpoint: Checkpoint) -> dict[str, Any]:
     leaves = {
-        path: {**vars(info), "dtype": str(info.dtype), "value": json_value(info.value)}
+        path: {**vars(info), "dtype": listing.type_name(info), "value": json_value(info.value)}
         for path, info in checkpoint.leaves.items()
     }
     return {**vars(checkpoint), "leaves": leaves, "metadata": json_value(checkpoint.metadata)}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxckpt.format import limits, zarr_metadata
 from jaxckpt.format.arrays import ArrayInfo, MeshSpec, Spec
-from jaxckpt.format.dtypes import dtype_name, dtype_named
+from jaxckpt.format.dtypes import dtype_name, dtype_or_stand_in, real_dtype
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
@@ -19,7 +19,7 @@ _MESH_FIELDS = ("names", "sizes", "types", "group", "whole", "local", "on_host")
 class ArrayRecord(NamedTuple):
     """An array and how it is stored."""
 
-    info: ArrayInfo
+    info: ArrayInfo  # once decoded, its dtype may be a stand-in
     chunk_shape: tuple[int, ...]
     zarr: str | None  # its path in the Zarr group, or None if it is packed
 
@@ -32,7 +32,9 @@ class ArrayRecord(NamedTuple):
         return math.prod(self.chunk_shape) * self.info.dtype.itemsize
 
     def zarr_document(self, compressed: bool) -> bytes:
-        return zarr_metadata.array_document(self.info.shape, self.info.dtype, self.chunk_shape, compressed)
+        return zarr_metadata.array_document(
+            self.info.shape, real_dtype(self.info.dtype), self.chunk_shape, compressed
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,7 +61,7 @@ def encode_arrays(records: Sequence[ArrayRecord]) -> dict[str, Any]:
     for info, chunk_shape, zarr in records:
         entry: dict[str, Any] = {
             "shape": info.shape,
-            "dtype": dtype_name(info.dtype),
+            "dtype": dtype_name(real_dtype(info.dtype)),
             "chunk_shape": chunk_shape,
             "kind": info.kind,
         }
@@ -108,7 +110,7 @@ def decode_arrays(manifest: dict[str, Any]) -> list[ArrayRecord]:
 
 
 def _array(entry: Any, specs: list[Spec]) -> ArrayRecord:
-    dtype = dtype_named(field(entry, "dtype", str))
+    dtype = dtype_or_stand_in(field(entry, "dtype", str))
     if dtype is None:
         raise ValueError(f"the dtype {entry['dtype'][:40]!r} is unknown to this jaxckpt or ml_dtypes")
     shape, chunk_shape = _counts(entry, "shape", 0), _counts(entry, "chunk_shape", 1)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.errors import MismatchError
+from jaxckpt.errors import MismatchError, UnsupportedTypeError
 from jaxckpt.text import printable
 
 STANDARD = (
@@ -54,6 +55,28 @@ def dtype_named(name: str) -> np.dtype[Any] | None:
             dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
             return dtype
     return None
+
+
+def dtype_or_stand_in(name: str) -> np.dtype[Any] | None:
+    """Like `dtype_named`, but rather than import ml_dtypes it gives a record of the right name and size.
+
+    That import takes several times as long as all the rest of listing a checkpoint.
+    """
+    if name in EXTENDED and "ml_dtypes" not in sys.modules:
+        return np.dtype([(name, "V2" if name == "bfloat16" else "V1")])
+    return dtype_named(name)
+
+
+def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype that a stand-in stands for. Any other is returned as it is."""
+    real = dtype_named(dtype.names[0]) if dtype.names else dtype
+    if real is None:
+        raise UnsupportedTypeError(f"This ml_dtypes does not know {dtype_text(dtype)}. Upgrade it.")
+    return real
+
+
+def dtype_text(dtype: np.dtype[Any] | str) -> str:
+    return str(dtype if isinstance(dtype, str) or not dtype.names else dtype.names[0])
 
 
 def castable(value: npt.NDArray[Any], dtype: np.dtype[Any], leaf: str) -> npt.NDArray[Any]:

@@ -15,7 +15,7 @@ from jaxckpt.devices.placement import Target
 from jaxckpt.devices.shardings import shards_of
 from jaxckpt.devices.to_device import to_array, to_key
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.loading.buffers import allocate
+from jaxckpt.loading.buffers import Buffers
 from jaxckpt.plan.boxes import Box, Shape, box_shape, volume, whole, within
 
 Regions = list[tuple[Box, npt.NDArray[Any]]]
@@ -61,12 +61,12 @@ class Landing:
         self._buffers: Sequence[npt.NDArray[Any]] = ()
         self._on_device: list[Any] = [None] * len(site.devices) if site.in_parts else []
 
-    def regions(self, parts: Parts) -> Regions:
+    def regions(self, parts: Parts, memory: Buffers) -> Regions:
         """The memory for these parts."""
         site = self.site
         if site.in_parts:
-            return [(part, allocate(1, box_shape(part), site.info.dtype)[0]) for _, part in parts]
-        buffers = self._buffers = self._buffers or allocate(
+            return [(part, memory.allocate(1, box_shape(part), site.info.dtype)[0]) for _, part in parts]
+        buffers = self._buffers = self._buffers or memory.allocate(
             len(site.boxes), site.shard_shape, site.info.dtype
         )
         return [

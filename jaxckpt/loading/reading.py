@@ -16,6 +16,7 @@ from jaxckpt.devices.placement import Placement, Target
 from jaxckpt.devices.shardings import shards_of
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo, Spec
+from jaxckpt.loading.buffers import Buffers
 from jaxckpt.loading.landing import Landing, Parts, Regions, Site, site_for
 from jaxckpt.plan.boxes import Box, Shape, cell_box, cells, intersect, slabs, volume, whole, within
 from jaxckpt.sources.base import Fill, Reader
@@ -57,6 +58,7 @@ class Reading:
             n: self._route(leaf, placement.target(leaf)) for n, leaf in enumerate(wanted) if not leaf.convert
         }
         self._values: list[Any] = [None] * len(wanted)
+        self._buffers = Buffers()
         self._copying: list[jax.Array] = []
         self.total = sum([route.site.nbytes for route in self._routes.values()])
         self.total += sum(self._as_saved(leaf).nbytes for leaf in wanted if leaf.convert)
@@ -128,7 +130,7 @@ class Reading:
         started = []
         for one in batch:
             leaf = one.wanted
-            regions = wanted = one.landing.regions(one.slab.parts)
+            regions = wanted = one.landing.regions(one.slab.parts, self._buffers)
             if leaf.resized:
                 _copy_like(leaf, regions)
                 wanted = _overlap(regions, whole(self._as_saved(leaf).shape))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ def within(box: Box, outer: Box) -> tuple[slice, ...]:
     return tuple([slice(start - origin, stop - origin) for (start, stop), (origin, _) in zip(box, outer)])
 
 
+@functools.lru_cache(maxsize=1024)
 def grid_shape(shape: Shape, tile: Shape) -> Shape:
     """How many tiles cover `shape` on each axis."""
     return tuple([-(-n // extent) for n, extent in zip(shape, tile)])

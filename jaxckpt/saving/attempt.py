@@ -108,7 +108,7 @@ class Attempt:
 
         records = self._records()
         writer = self._writer = Writer(
-            contents, records, attempt, team, self._queue, self._compressors, self.window
+            contents, records, attempt, team, self._queue, self._compressors, self.window, is_local(store)
         )
         writer.write([index for index, array in enumerate(contents.arrays) if array.snapshot_bytes is None])
         self.released.set()

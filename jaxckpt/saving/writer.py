@@ -20,6 +20,7 @@ from jaxckpt.streaming import UNCOPIED_SHARE, stream
 from jaxckpt.workers import Workers
 
 _LARGEST_PACK = 2**28
+_LARGEST_UPLOAD = 2**24  # one request to a bucket is slow, so many have to fit the window
 
 
 class Writer:
@@ -32,9 +33,11 @@ class Writer:
         queue: Queue,
         compressors: Workers | None,
         window: int,
+        local: bool,
     ) -> None:
         self._contents, self._records, self._attempt, self._team = contents, records, attempt, team
         self._queue, self._compressors, self._window = queue, compressors, window
+        self._largest_pack = min(window // 2, _LARGEST_PACK if local else _LARGEST_UPLOAD)
         self._left = [len(share.numbers) for share in contents.shares]
         self._pack_sizes: list[int] = []
         self._places: list[tuple[int, int]] = []  # array and chunk number
@@ -50,7 +53,7 @@ class Writer:
             if not self._left[index]:
                 snapshot.release(self._contents.arrays[index])
         wanted = [(index, shares[index], self._records[index].zarr is None) for index in arrays]
-        planned = files(wanted, min(self._window // 2, _LARGEST_PACK))
+        planned = files(wanted, self._largest_pack)
         stream(planned, self._cost, self._start, self._window, snapshot.held.windows)
 
     def report(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,10 +76,9 @@ class ChunkReader:
                     frames.append(_Frame(stored.extents(cell)[0], nbytes, _copies(spans, views), leaf))
             else:
                 align = BLOCK if stored.checksummed else 1
-                for cell, ranges in plan_reads(
-                    stored.chunk_shape, stored.itemsize, boxes, align, self._longest
-                ):
-                    reads += _reads(stored.extents(cell), ranges, views, leaf)
+                plan = plan_reads(stored.chunk_shape, stored.itemsize, boxes, align, self._longest)
+                for cell, ranges in plan:
+                    _add_reads(reads, stored.extents(cell), ranges, views, leaf)
         pending = [self._queue.read(reads)] if reads else []
         for group, cost in batched(frames, lambda frame: frame.extent.length + frame.nbytes, self._longest):
             self._decoders = self._decoders or Workers(self._thread_count)
@@ -119,9 +118,9 @@ def _copies(spans: Sequence[Span], views: Sequence[Bytes]) -> list[Copy]:
     return [Copy(views[box][slices], offset, strides[:-1]) for box, slices, offset, strides in spans]
 
 
-def _reads(
-    extents: Sequence[Extent], ranges: Sequence[Range], views: Sequence[Bytes], leaf: str
-) -> Iterator[Read]:
+def _add_reads(
+    reads: list[Read], extents: Sequence[Extent], ranges: Sequence[Range], views: Sequence[Bytes], leaf: str
+) -> None:
     origin = 0
     for key, offset, length, crcs in extents:
         for start, stop, spans in ranges:
@@ -131,5 +130,5 @@ def _reads(
                     spans if len(extents) == 1 else clip(spans, origin + low - start, origin + high - start)
                 )
                 blocks = crcs and crcs[low // BLOCK * 4 : -(-high // BLOCK) * 4]
-                yield Read(key, offset + low, high - low, blocks, _copies(inside, views), leaf)
+                reads.append(Read(key, offset + low, high - low, blocks, _copies(inside, views), leaf))
         origin += length

@@ -15,6 +15,7 @@ from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, Stor
 from jaxckpt.format import layout, limits
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.chunk_table import OWN_FILE
+from jaxckpt.format.dtypes import real_dtype
 from jaxckpt.format.manifest import Manifest, attempt_of, decode_manifest, unreadable
 from jaxckpt.format.nodes import Node
 from jaxckpt.format.paths import array_paths
@@ -71,6 +72,11 @@ class OwnSource:
 
     @functools.cached_property
     def arrays(self) -> Sequence[ArrayInfo]:
+        return [i._replace(dtype=real_dtype(i.dtype)) if i.dtype.names else i for i in self.outlines]
+
+    @property
+    def outlines(self) -> Sequence[ArrayInfo]:
+        """`arrays`, with stand-ins for the dtypes that would take an import."""
         return [record.info for record in self.manifest.arrays]
 
     def stored(self, array: int) -> StoredArray:

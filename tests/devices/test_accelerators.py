@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 import jaxckpt
 from jaxckpt import Options
 from jaxckpt.devices import jax_internals, to_host
-from jaxckpt.loading import landing
+from jaxckpt.loading.buffers import Buffers
 from tests.rig import MIB, accelerators, assert_holds, mesh_of, on, ramp, stalled_writes, watching
 from tests.strategies import random_array
 
@@ -72,7 +72,7 @@ def test_every_copy_has_started_when_save_async_returns(tmp_path, copies):
 
 @pytest.mark.parametrize("spec", [(), ("x",), (None, "x")])
 def test_a_shard_larger_than_the_window_loads_in_parts(tmp_path, monkeypatch, spec):
-    value, buffers, held, real = ramp(2048, 1024), [], [], landing.allocate
+    value, buffers, held, real = ramp(2048, 1024), [], [], Buffers.allocate
 
     def allocate(*args):
         made = real(*args)
@@ -81,7 +81,7 @@ def test_a_shard_larger_than_the_window_loads_in_parts(tmp_path, monkeypatch, sp
         held.append(alive(buffers))
         return made
 
-    monkeypatch.setattr(landing, "allocate", allocate)
+    monkeypatch.setattr(Buffers, "allocate", allocate)
     like = on(mesh_of(x=2), value, *spec)
     jaxckpt.save(tmp_path, value)
     with accelerators():
