@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxckpt
 from jaxckpt import Options
-from jaxckpt.loading import landing
+from jaxckpt.loading.buffers import Buffers
 from tests.rig import MIB, abstract, accelerators, assert_holds, mesh_of, on, ramp, recorded_reads
 
 BIG = ramp(2048, 2048)
@@ -101,9 +101,9 @@ def bytes_read(reads):
 def test_resharding_reads_each_block_once_and_never_gathers_the_array(
     saved, monkeypatch, engine, spec, count
 ):
-    sharding, shapes, real = NamedSharding(mesh_of(a=4, b=2), P(*spec)), set(), landing.allocate
+    sharding, shapes, real = NamedSharding(mesh_of(a=4, b=2), P(*spec)), set(), Buffers.allocate
     monkeypatch.setattr(
-        landing, "allocate", lambda n, shape, dtype: shapes.add(shape) or real(n, shape, dtype)
+        Buffers, "allocate", lambda self, n, shape, dtype: shapes.add(shape) or real(self, n, shape, dtype)
     )
     with accelerators(count), recorded_reads() as reads:
         big = jaxckpt.load(saved, select="big", to=sharding, options=Options(engine=engine))["big"]
