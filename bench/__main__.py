@@ -38,7 +38,7 @@ def main() -> None:
     os.makedirs(args.directory, exist_ok=True)
     args.results.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(args.results.read_text()) if args.only is not None and args.results.exists() else {}
-    results["machine"] = _machine(args.repeats)
+    results["machine"] = _machine()
     for name in SECTIONS if args.only is None else args.only:
         print(name, file=sys.stderr)
         with (
@@ -46,6 +46,7 @@ def main() -> None:
             tempfile.TemporaryDirectory(dir=args.ram) as ram,
         ):
             results[name] = SECTIONS[name](Setting(Path(disk).absolute(), Path(ram).absolute(), args.repeats))
+        results.setdefault("repeats", {})[name] = args.repeats
         args.results.write_text(json.dumps(results, indent=1))
 
     tables = report.markdown(results)
@@ -59,7 +60,7 @@ def main() -> None:
         report.chart(results, _PAGE.with_suffix(".png"))
 
 
-def _machine(repeats: int) -> str:
+def _machine() -> str:
     # Asked of another process, since this one must not hold on to an accelerator.
     ask = "import jax; print(jax.devices()[0].device_kind)"
     device = subprocess.run(
@@ -72,7 +73,7 @@ def _machine(repeats: int) -> str:
     return (
         f"Measured on {os.cpu_count()} cores ({processor[1] if processor else platform.machine()}) "
         f"with {memory:.0f} GiB of memory and {device} devices. "
-        f"Python {platform.python_version()}, {versions}. Medians of {repeats}."
+        f"Python {platform.python_version()}, {versions}."
     )
 
 

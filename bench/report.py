@@ -50,7 +50,11 @@ def markdown(results: dict[str, Any]) -> str:
         (["Seconds", *NAMES.values()], _seconds(results)),
         (["Figure", "Measured", "Target", ""], [*_speedups(results), *_others(results)]),
     ]
-    lines = [results["machine"], ""]
+    sections: dict[int, list[str]] = {}
+    for section, repeats in results.get("repeats", {}).items():
+        sections.setdefault(repeats, []).append(section)
+    rounds = "; ".join(f"{repeats} for {', '.join(names)}" for repeats, names in sections.items())
+    lines = [results["machine"], f"Medians of this many rounds: {rounds}.", ""]
     for header, rows in tables:
         lines += [_line(header), _line(["---"] * len(header)), *map(_line, rows), ""]
     return "\n".join(lines)
