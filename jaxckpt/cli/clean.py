@@ -11,7 +11,8 @@ from typing import NamedTuple
 from jaxckpt.cli.report import Exit, Report, age_text
 from jaxckpt.errors import CheckpointNotFoundError, StorageError
 from jaxckpt.format import layout
-from jaxckpt.manager.run import UNFINISHED, metrics_file
+from jaxckpt.manager import cleaning
+from jaxckpt.manager.run import UNFINISHED, Leftovers, metrics_file
 from jaxckpt.options import Options
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
@@ -94,13 +95,8 @@ def _remove(store: Store, attempt: _Attempt) -> str:
     folder = store.child(attempt.folder)
     if attempt.id not in commit.dead_attempts(folder):  # asked again, since the survey may have taken long
         return "committed" if folder.list(layout.data_folder(attempt.id), 1) else "removed"
-    folder.sync([layout.MANIFEST])  # or a loss of power could bring back a manifest with no data
-    commit.discard(folder, attempt.id)
-    left = commit.dead_attempts(folder)
-    if attempt.id in left:
-        return "failed"
-    folder.delete([metrics_file(attempt.id), *([] if left else [UNFINISHED]), "/"])
-    return "removed"
+    leftovers = Leftovers([attempt.id], [metrics_file(attempt.id)], folder.exists(UNFINISHED))
+    return "removed" if cleaning.remove(folder, leftovers) else "failed"
 
 
 def _advice(attempts: list[_Attempt]) -> list[str]:

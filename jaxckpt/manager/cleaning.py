@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jaxckpt.format import layout
 from jaxckpt.manager.metrics import encode_metrics
-from jaxckpt.manager.run import UNFINISHED, UNFINISHED_STAGED, look
+from jaxckpt.manager.run import UNFINISHED, UNFINISHED_STAGED, Leftovers, look
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 
@@ -25,23 +25,26 @@ def write_metrics(folder: Store, file: str, metrics: Mapping[str, float]) -> Non
 
 
 def tidy(store: Store, number: int) -> bool:
-    """Remove the leftovers in a folder that nothing is saving to. False if some would not go."""
-    folder = store.child(str(number))
-    found = look(store, number)
-    if found.leftovers.attempts:
+    """Remove every leftover of a step that nothing is saving to. False if some would not go."""
+    return remove(store.child(str(number)), look(store, number).leftovers)
+
+
+def remove(folder: Store, leftovers: Leftovers) -> bool:
+    """Remove these leftovers, and no others, from a checkpoint's folder. False if an attempt would not go."""
+    attempts, files, unmark = leftovers
+    left: Sequence[str] = ()
+    if attempts:
         folder.sync([layout.MANIFEST])  # or a loss of power could bring back a manifest with no data
-        for attempt in found.leftovers.attempts:
+        for attempt in attempts:
             commit.discard(folder, attempt)
-        found = look(store, number)
-    attempts, files, marked = found.leftovers
-    committed = found.step is not None and found.step.attempt is not None
+        left = commit.dead_attempts(folder)
     # While data with no manifest remains, so must the mark, or it would pass for a damaged step.
-    unmark = marked and (committed or not attempts)
+    unmark = unmark and (not left or folder.exists(layout.MANIFEST))
     if unmark:
         folder.sync([layout.MANIFEST])  # the commit or the removal must outlast the mark
     if files or unmark:
         folder.delete([*files, *([UNFINISHED_STAGED, UNFINISHED] if unmark else []), "/"])
-    return not attempts
+    return set(attempts).isdisjoint(left)
 
 
 def delete_step(store: Store, number: int) -> bool:

@@ -8,8 +8,9 @@ import pytest
 
 import jaxckpt
 from jaxckpt import Options
-from jaxckpt.manager.run import UNFINISHED
+from jaxckpt.manager.run import UNFINISHED, UNFINISHED_STAGED, metrics_file
 from jaxckpt.storage.locate import open_store
+from tests.manager.runs import entries
 from tests.rig import assert_holds, ramp, watching
 
 DAY = 86400
@@ -72,6 +73,17 @@ def test_a_step_that_may_have_lost_its_manifest_goes_only_by_its_own_path(cli):
     assert states(cli("clean", "run", "--delete", "--json")) == ["lost", "removed"]
     assert lost.exists() and not marked.parent.exists()
     assert states(cli("clean", "run/1", "--delete", "--json")) == ["removed"]
+
+
+def test_the_mark_and_metrics_of_a_step_stay_as_long_as_their_attempt(cli):
+    old, recent = leftover("run/1", 2 * DAY), leftover("run/1", 60)
+    metrics = [metrics_file(data.name.removeprefix("data-")) for data in (old, recent)]
+    for name in (UNFINISHED, UNFINISHED_STAGED, *metrics):
+        Path("run/1", name).touch()
+    assert states(cli("clean", "run", "--delete", "--json")) == ["removed", "recent"]
+    assert entries("run/1") == [recent.name, metrics[1], UNFINISHED, UNFINISHED_STAGED]
+    assert states(cli("clean", "run", "--delete", "--older-than", "0", "--json")) == ["removed"]
+    assert entries("run") == []
 
 
 def test_others_files_links_and_data_beside_a_damaged_manifest_stay(cli):
