@@ -8,18 +8,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxckpt import memory
 from jaxckpt.converting import destination
-from jaxckpt.converting.feed import Feed, Piece, Values, feeding
+from jaxckpt.converting.feed import Feed, Piece, feeding
 from jaxckpt.converting.taken import Taken, tiling
-from jaxckpt.format import compression, layout, zarr_metadata
+from jaxckpt.format import layout, zarr_metadata
 from jaxckpt.format.json_values import notes
 from jaxckpt.format.nodes import ArrayRef
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, cell_box, cells, intersect, volume, whole
 from jaxckpt.progress import progress_bar
+from jaxckpt.saving import encoding
 from jaxckpt.saving.contents import chunk_target
 from jaxckpt.storage.base import Bytes, Queue, Store, Write
 from jaxckpt.streaming import Allowance, stream
@@ -82,12 +81,15 @@ def write_zarr(taken: Taken, store: Store, options: Options) -> None:
 def _write_chunks(files: Sequence[_File], feed: Feed, queue: Queue, options: Options) -> None:
     compressed = options.compression is not None
     threads = options.threads or min(usable_cores(), 32)
+
+    def raw(file: _File) -> Bytes:
+        value = feed.take(file.position)
+        return encoding.raw(value, file.shape, value.dtype)
+
     with contextlib.closing(Workers(threads if compressed else 0)) as compressors:
 
         def start(batch: list[_File]) -> Callable[[], None]:
-            parts: Sequence[Bytes | bytes] = [_padded(feed.take(file.position), file.shape) for file in batch]
-            if compressed:
-                parts = [job.result() for job in [compressors.submit(compression.compress, p) for p in parts]]
+            parts = encoding.stored([*map(raw, batch)], compressors if compressed else None)
             pending = queue.write([Write(file.key, [part]) for file, part in zip(batch, parts)])
 
             def finish() -> None:
@@ -96,10 +98,3 @@ def _write_chunks(files: Sequence[_File], feed: Feed, queue: Queue, options: Opt
             return finish
 
         stream(files, lambda file: file.nbytes * (1 + compressed), start, memory.window(options), Allowance())
-
-
-def _padded(value: Values, shape: Shape) -> Bytes:
-    if value.shape != shape:
-        value, edge = np.zeros(shape, value.dtype), value
-        value[tuple(map(slice, edge.shape))] = edge
-    return value.reshape(-1).view(np.uint8)

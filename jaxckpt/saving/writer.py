@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from jaxckpt.devices.team import Team
-from jaxckpt.format import compression, layout
+from jaxckpt.format import layout
 from jaxckpt.format.array_codec import ArrayRecord
 from jaxckpt.format.chunk_table import OWN_FILE, table_of
 from jaxckpt.plan.writes import Chunk, File, files
-from jaxckpt.saving import snapshot
+from jaxckpt.saving import encoding, snapshot
 from jaxckpt.saving.contents import Array, Contents
 from jaxckpt.storage.base import Bytes, Queue, Write
 from jaxckpt.streaming import UNCOPIED_SHARE, stream
@@ -76,13 +75,9 @@ class Writer:
     def _start(self, batch: list[File]) -> Callable[[], None]:
         self._team.check()
         chunks = [entry for file in batch for entry in file.chunks]
-        parts: Sequence[Bytes | bytes] = fetch(
-            [(self._contents.arrays[index], chunk) for index, chunk in chunks]
+        parts = encoding.stored(
+            fetch([(self._contents.arrays[index], chunk) for index, chunk in chunks]), self._compressors
         )
-        if self._compressors:
-            parts = [
-                job.result() for job in [self._compressors.submit(compression.compress, p) for p in parts]
-            ]
         jobs, at = [], 0
         for file in batch:
             jobs.append(self._record(file, parts[at : at + len(file.chunks)]))
@@ -120,15 +115,7 @@ class Writer:
 def fetch(chunks: Sequence[tuple[Array, Chunk]]) -> list[Bytes]:
     """The raw bytes of chunks. Every copy from a device starts before the first is waited for."""
     arrivals = [array.supply.fetch(chunk.shard, chunk.slices) for array, chunk in chunks if array.supply]
-    return [_raw(arrival(), array) for arrival, (array, _) in zip(arrivals, chunks, strict=True)]
-
-
-def _raw(value: npt.NDArray[Any], array: Array) -> Bytes:
-    """Little-endian C-order bytes, padded to a whole chunk. It copies only if `value` is not those."""
-    if value.shape != array.grid.chunk_shape:
-        padded = np.zeros(array.grid.chunk_shape, array.info.dtype)
-        padded[tuple(map(slice, value.shape))] = value
-        value = padded
-    elif not (value.flags.c_contiguous and value.dtype.isnative):
-        value = np.ascontiguousarray(value, array.info.dtype)
-    return value.reshape(-1).view(np.uint8)
+    return [
+        encoding.raw(arrival(), array.grid.chunk_shape, array.info.dtype)
+        for arrival, (array, _) in zip(arrivals, chunks, strict=True)
+    ]
