@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from jaxckpt.errors import CheckpointExistsError, CorruptCheckpointError
-from jaxckpt.manager import cleaning, run
+from jaxckpt.manager import cleaning, lookup, run
 from jaxckpt.manager.policy import Policy
 from jaxckpt.manager.run import Step
 from jaxckpt.saving.escort import Escort
@@ -153,6 +153,7 @@ class StepSave(Escort):
     number: int
     metrics: Mapping[str, float]
     overwrite: bool
+    may_exist: bool  # under any name
     process: tuple[int, int]
     over: threading.Event = field(default_factory=threading.Event)
     _touched: bool = False
@@ -168,6 +169,13 @@ class StepSave(Escort):
         self._touched, self._replaces = True, step
         if step is None or step.format != "jaxckpt":
             cleaning.mark(store, self.number)
+        old = step or (lookup.find(store, self.number) if self.may_exist else None)
+        if old is not None and not _is_replaceable(old):
+            _log.warning(
+                "Overwriting step %d only hides the %s checkpoint at %s. Its files stay, and it is step %d "
+                "again if the new one is deleted. To be rid of it, remove its files with another tool.",
+                self.number, old.format, printable(store.where(old.name)), self.number,
+            )  # fmt: skip
 
     def begun(self, attempt: str) -> None:
         if self.metrics:
@@ -194,7 +202,13 @@ class StepSave(Escort):
 
 def exists_error(store: Store, step: Step) -> CheckpointExistsError:
     state = ", though it has lost its manifest" if step.lost else ""
+    effect = "replace it" if _is_replaceable(step) else f"hide it (its {step.format} files would stay)"
     return CheckpointExistsError(
         f"Step {step.number} already exists at {printable(store.where(step.name))}{state}.\n"
-        "Go on from the step after the one that was resumed, or pass overwrite=True to replace it."
+        f"Go on from the step after the one that was resumed, or pass overwrite=True to {effect}."
     )
+
+
+def _is_replaceable(step: Step) -> bool:
+    """Whether a save of the same number takes its place. Any other is left, and passed by."""
+    return step.format == "jaxckpt" and step.name == str(step.number)

@@ -122,7 +122,7 @@ class CheckpointManager:
             metrics: Python, NumPy or JAX scalars by name. They are read only if the step is saved.
             metadata: Plain values that `inspect` returns.
             force: Save even if the step is not due.
-            overwrite: Replace the step and its metrics if it exists.
+            overwrite: Replace the step and its metrics if it exists. One in another format is only hidden.
         """
         with self._lock:
             answer = self._ask(step_number(step), use=True)
@@ -134,7 +134,7 @@ class CheckpointManager:
             seen = self._existing()
             if number in seen and not overwrite:
                 self._refuse_existing(number)
-            escort = StepSave(self._keeper, number, plain, overwrite, process(self._options))
+            escort = StepSave(self._keeper, number, plain, overwrite, number in seen, process(self._options))
             handle = start_save(self._url(str(number)), tree, overwrite, metadata, self._options, escort)
             self._pending = _Pending(handle, escort.over)
             seen.add(number)
@@ -173,7 +173,9 @@ class CheckpointManager:
         if options.collective == self._options.collective:
             self._seen = {*(self._seen or ()), *found.existing}
         self._keeper.damaged.update(found.damaged)
-        return (found.tree, found.step) if found.step is not None else (init() if init else like, None)
+        if found.step is None:
+            return resuming.first_state(self._store, like, init), None
+        return found.tree, found.step
 
     @overload
     def load(self, step: Which, like: None = None, **load_args: Unpack[LoadArgs]) -> Any: ...

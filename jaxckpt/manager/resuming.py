@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from jaxckpt.errors import CheckpointNotFoundError, CoordinationError, CorruptCheckpointError
+from jaxckpt.errors import (
+    CheckpointNotFoundError,
+    CoordinationError,
+    CorruptCheckpointError,
+    UnsupportedTypeError,
+)
 from jaxckpt.format.manifest import TooNewError
 from jaxckpt.manager import run
 from jaxckpt.manager.together import agree, share
 from jaxckpt.options import Options
 from jaxckpt.storage.base import Store
 from jaxckpt.text import printable
+from jaxckpt.tree.containers import is_abstract
+from jaxckpt.tree.moulds import form_of
 
 _log = logging.getLogger("jaxckpt")
 
@@ -58,6 +66,20 @@ def resume(store: Store, load: Callable[[str], Any], fallback: bool, options: Op
         if damaged:
             _log.warning("%s", _damage(store, damaged, f"Resuming from step {number} instead."))
         return Resumed(tree, number, steps.keys(), damaged.keys())
+
+
+def first_state(store: Store, like: Any, init: Callable[[], Any] | None) -> Any:
+    """What a run with no steps starts from."""
+    if init:
+        return init()
+    with contextlib.suppress(UnsupportedTypeError):  # which is for `save` or `load` to raise
+        if any(is_abstract(place.slot.value) for place in form_of(like, "`like`", 0).places):
+            _log.warning(
+                "%s has no steps, so resume returns `like`, whose abstract leaves have no values. To start "
+                "a new run, pass init=, a function that builds the state. Otherwise check the path.",
+                printable(store.url),
+            )
+    return like
 
 
 def lost_error(store: Store, step: run.Step) -> CorruptCheckpointError:

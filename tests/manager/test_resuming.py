@@ -2,6 +2,7 @@ import os
 import shutil
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -34,6 +35,19 @@ DAMAGE = {
 @pytest.fixture(params=DAMAGE)
 def damage(request):
     return DAMAGE[request.param]
+
+
+def test_a_new_run_warns_only_if_it_returns_abstract_leaves(tmp_path, caplog):
+    from flax import nnx
+
+    manager, like = CheckpointManager(tmp_path), {0: 1, "w": jax.ShapeDtypeStruct((2,), jnp.float32)}
+    assert manager.resume(like, init=lambda: 7) == (7, None)
+    for concrete in (tree(0), None, {"unsavable": {object(): 1}}):
+        assert manager.resume(concrete)[0] is concrete
+    assert not caplog.text
+    for abstract in (like, nnx.eval_shape(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0)))):
+        caplog.clear()
+        assert manager.resume(abstract) == (abstract, None) and "pass init=" in caplog.text
 
 
 def test_damage_raises_and_names_the_last_good_step(tmp_path, damage, caplog):
@@ -172,7 +186,7 @@ def test_listing_ten_thousand_steps_reads_no_file(in_memory):
 
 
 @pytest.mark.parametrize("naming", [{}, {"step_prefix": "checkpoint", "step_format_fixed_length": 4}])
-def test_a_run_begun_with_orbax_goes_on_and_keeps_its_steps(tmp_path, naming):
+def test_a_run_begun_with_orbax_goes_on_and_keeps_its_steps(tmp_path, naming, caplog):
     import orbax.checkpoint as ocp
 
     options = ocp.CheckpointManagerOptions(best_fn=lambda m: m["loss"], best_mode="min", **naming)
@@ -187,10 +201,14 @@ def test_a_run_begun_with_orbax_goes_on_and_keeps_its_steps(tmp_path, naming):
     with CheckpointManager(tmp_path, keep_best=1, best_by="loss") as manager:
         state, step = manager.resume({"x": jnp.zeros(4, jnp.int32)})
         assert (value(state), step, manager.metrics(2)) == (2, 2, {"loss": 0.5})
-        with pytest.raises(jaxckpt.CheckpointExistsError):
+        with pytest.raises(jaxckpt.CheckpointExistsError, match="orbax files would stay"):
             manager.save(2, state)
-        manager.save(2, tree(22), overwrite=True)
+        theirs = manager.path(2)
+        for _ in range(2):  # the second replaces a step of ours
+            manager.save(2, tree(22), overwrite=True)
         assert value(manager.load(2)) == 22
+        [warning] = [record.message for record in caplog.records if record.name == "jaxckpt"]
+        assert f"only hides the orbax checkpoint at {theirs}." in warning
         for step in (3, 4):
             manager.save(step, tree(step), metrics={"loss": 0.3})
         assert (manager.steps(), value(manager.load("best")), value(manager.load(2))) == ([1, 2, 4], 1, 2)
