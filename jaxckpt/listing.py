@@ -7,7 +7,7 @@ import itertools
 import math
 import pathlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxckpt.format.dtypes import dtype_text
@@ -19,7 +19,8 @@ from jaxckpt.text import array_text, counted, shortened, size_text
 if TYPE_CHECKING:
     from jaxckpt.inspection import Checkpoint, LeafInfo
 
-HEADINGS = ("leaf", "type", "spec", "axes", "size")
+HEADINGS = ("leaf", "type", "spec", "axes", "count", "size")
+NUMERIC = ("count", "size")
 ROOT = "(root)"
 _FOLD_ABOVE = 40
 _NUMBER = re.compile(r"(?<![A-Za-z0-9])(0|[1-9][0-9]{0,8})(?![A-Za-z0-9])")
@@ -75,23 +76,32 @@ def summary(checkpoint: Checkpoint) -> list[str]:
     return lines
 
 
-def leaf_table(checkpoint: Checkpoint, most: int) -> Table:
-    """At most `most` rows. In a long table, leaves that differ only by a layer's number share a row."""
-    meshes, fold = meshes_of(checkpoint), len(checkpoint.leaves) > _FOLD_ABOVE
-    groups: dict[Any, list[tuple[list[str], LeafInfo]]] = {}
+def groups(checkpoint: Checkpoint, fold: bool = True) -> list[tuple[str, list[LeafInfo]]]:
+    """Each row's path and leaves. In a long list, those that differ only by a layer's number share a row."""
+    if not fold or len(checkpoint.leaves) <= _FOLD_ABOVE:
+        return [(path, [info]) for path, info in checkpoint.leaves.items()]
+    meshes = meshes_of(checkpoint)
+    alike: dict[Any, list[tuple[list[str], LeafInfo]]] = {}
     for path, info in checkpoint.leaves.items():
-        pieces = _NUMBER.split(path) if fold else [path]
-        groups.setdefault((tuple(pieces[::2]), cells(info, meshes)), []).append((pieces, info))
-    rows = []
-    for (_, described), members in groups.items():
-        for path, infos in _folded(members):
-            size = size_text(sum(info.nbytes for info in infos)) if infos[0].value is None else ""
-            count = f"{len(infos):,}" if infos[1:] else ""
-            rows.append([shortened(path, 200) or ROOT, *described, count, size])
+        pieces = _NUMBER.split(path)
+        alike.setdefault((tuple(pieces[::2]), cells(info, meshes)), []).append((pieces, info))
+    return [group for members in alike.values() for group in _folded(members)]
+
+
+def count_text(infos: Sequence[LeafInfo]) -> str:
+    return f"{len(infos):,}" if infos[1:] else ""
+
+
+def leaf_table(checkpoint: Checkpoint, most: int) -> Table:
+    """At most `most` rows."""
+    meshes, rows = meshes_of(checkpoint), []
+    for path, infos in groups(checkpoint):
+        size = size_text(sum(info.nbytes for info in infos)) if infos[0].value is None else ""
+        rows.append([shortened(path, 200) or ROOT, *cells(infos[0], meshes), count_text(infos), size])
     if len(rows) > most:
         gap = [f"... {len(rows) - most + 1:,} more rows: see .leaves", *[""] * 5]
         rows = [*rows[: most // 2], gap, *rows[len(rows) - (most - 1) // 2 :]]
-    return Table([*HEADINGS[:-1], "count", "size"], rows, ["count", "size"])
+    return Table(HEADINGS, rows, NUMERIC)
 
 
 def _folded(members: list[tuple[list[str], LeafInfo]]) -> list[tuple[str, list[LeafInfo]]]:

@@ -56,8 +56,9 @@ def parser() -> argparse.ArgumentParser:
             )
         return each  # type: ignore[no-any-return]
 
-    command("ls", "list a checkpoint's leaves, or a run's steps", "path")
-    command("verify", "read and check every byte of a checkpoint", "path", streams=True)
+    ls = command("ls", "list a checkpoint's leaves, or a run's steps", "path")
+    ls.add_argument("--all", action="store_true", help="give each leaf a row, even in repeated layers")
+    command("verify", "read and check every byte of a checkpoint or run", "path", streams=True)
     command("diff", "compare two checkpoints, leaf by leaf", "first", "second", streams=True)
 
     convert = command(

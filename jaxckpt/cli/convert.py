@@ -8,15 +8,20 @@ from typing import Any
 
 from jaxckpt.cli.report import Report
 from jaxckpt.converting.convert import convert
+from jaxckpt.converting.destination import format_by_name
 from jaxckpt.options import Options
 from jaxckpt.storage.locate import open_store
 
 
 def run(arguments: argparse.Namespace, options: Options) -> Report:
     began = time.perf_counter()
-    url = open_store(arguments.destination, options).url
-    suffixed = (name for name in ("zarr", "safetensors") if url.endswith(f".{name}"))
-    format: Any = arguments.format or next(suffixed, "jaxckpt")
+    store = open_store(arguments.destination, options)
+    format: Any = arguments.format or format_by_name(store) or "jaxckpt"
+    if format not in ("jaxckpt", "zarr", "safetensors"):
+        raise ValueError(
+            f"jaxckpt does not write .{format} files. End the name in .safetensors or .zarr, or leave the "
+            "suffix out for a jaxckpt folder. To keep the name anyway, pass --format."
+        )
     rename = dict(arguments.rename or ())
     if len(rename) < len(arguments.rename or ()):
         raise ValueError("--rename names the same prefix twice.")
@@ -29,7 +34,7 @@ def run(arguments: argparse.Namespace, options: Options) -> Report:
         dtype=arguments.dtype,
         options=options,
     )
-    seconds = time.perf_counter() - began
+    url, seconds = store.url, time.perf_counter() - began
     return Report(
         {"path": url, "format": format, "seconds": seconds}, [f"Wrote {url} ({format}) in {seconds:.1f} s."]
     )

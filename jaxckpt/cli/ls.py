@@ -12,13 +12,13 @@ from typing import Any
 
 from jaxckpt import listing
 from jaxckpt.cli.report import Report
-from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from jaxckpt.cli.runs import checkpoint_or_run
+from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.format.json_values import json_value
 from jaxckpt.inspection import Checkpoint, LeafInfo, inspect
-from jaxckpt.manager.run import Step, read_metrics, scan, steps_of
+from jaxckpt.manager.run import Step, read_metrics
 from jaxckpt.options import Options
 from jaxckpt.storage.base import Store
-from jaxckpt.storage.locate import open_store
 from jaxckpt.tables import Table
 from jaxckpt.text import counted, size_text
 from jaxckpt.workers import concurrently
@@ -28,24 +28,23 @@ from jaxckpt.workers import concurrently
 class _Fork:
     """All that is at or below one path."""
 
-    leaf: LeafInfo | None = None
+    leaves: list[LeafInfo] = field(default_factory=list)  # several where layers share the path
     below: dict[str, _Fork] = field(default_factory=dict)
     nbytes: int = 0
 
 
 def run(arguments: argparse.Namespace, options: Options) -> Report:
-    try:
-        checkpoint = inspect(arguments.path, options=options)
-    except CheckpointNotFoundError:
-        store, steps = open_store(arguments.path, options), {}
-        with contextlib.suppress(CheckpointError):  # not a run either, and the first error says why
-            steps = steps_of(scan(store))
-        if not steps:
-            raise
-        return _steps(store, list(steps.values()), options)
+    return checkpoint_or_run(arguments.path, options, lambda: _leaves(arguments, options), _steps)
+
+
+def _leaves(arguments: argparse.Namespace, options: Options) -> Report:
+    checkpoint = inspect(arguments.path, options=options)
     if arguments.json:
         return Report(_as_data(checkpoint), [])
-    return Report({}, [*listing.summary(checkpoint), Table(listing.HEADINGS, _tree(checkpoint), ["size"])])
+    groups = listing.groups(checkpoint, fold=not arguments.all)
+    table = Table(listing.HEADINGS, _tree(groups, listing.meshes_of(checkpoint)), listing.NUMERIC)
+    hint = ["Repeated layers share a row. --all lists every leaf."] * (len(groups) < len(checkpoint.leaves))
+    return Report({}, [*listing.summary(checkpoint), table, *hint])
 
 
 def _as_data(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -56,27 +55,28 @@ def _as_data(checkpoint: Checkpoint) -> dict[str, Any]:
     return {**vars(checkpoint), "leaves": leaves, "metadata": json_value(checkpoint.metadata)}
 
 
-def _tree(checkpoint: Checkpoint) -> list[list[str]]:
-    root, meshes = _Fork(), listing.meshes_of(checkpoint)
-    for path, info in checkpoint.leaves.items():
-        fork = root
+def _tree(groups: Sequence[tuple[str, list[LeafInfo]]], meshes: list[str]) -> list[list[str]]:
+    root = _Fork()
+    for path, infos in groups:
+        fork, nbytes = root, sum(info.nbytes for info in infos)
         for key in path.split("/"):
             fork = fork.below.setdefault(key, _Fork())
-            fork.nbytes += info.nbytes
-        fork.leaf = info
+            fork.nbytes += nbytes
+        fork.leaves += infos
     unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     middle, last, through = ("├─ ", "└─ ", "│  ") if unicode else ("|- ", "`- ", "|  ")
     rows = []
     waiting = [(key, fork, "", "") for key, fork in reversed(root.below.items())]
     while waiting:
         name, fork, guide, indent = waiting.pop()
-        while fork.leaf is None and len(fork.below) == 1:  # a chain takes one row
+        while not fork.leaves and len(fork.below) == 1:  # a chain takes one row
             [(key, fork)] = fork.below.items()
             name += f"/{key}"
-        cells = ("", "", "") if fork.leaf is None else listing.cells(fork.leaf, meshes)
-        size = size_text(fork.nbytes) if fork.nbytes or (fork.leaf and fork.leaf.value is None) else ""
-        name = name or ('""' if len(checkpoint.leaves) > 1 else listing.ROOT)
-        rows.append([guide + name, *cells, size])
+        leaf = fork.leaves[0] if fork.leaves else None
+        cells = listing.cells(leaf, meshes) if leaf else ("", "", "")
+        size = size_text(fork.nbytes) if fork.nbytes or (leaf and leaf.value is None) else ""
+        name = name or ('""' if groups[1:] else listing.ROOT)
+        rows.append([guide + name, *cells, listing.count_text(fork.leaves), size])
         for n, (key, child) in enumerate(reversed(fork.below.items())):
             waiting.append((key, child, indent + (middle if n else last), indent + (through if n else "   ")))
     return rows

@@ -8,10 +8,10 @@ import io
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Sequence
 
+from jaxckpt.cli.advice import one_line
 from jaxckpt.cli.arguments import parser
 from jaxckpt.cli.report import Exit, Report, show
 from jaxckpt.errors import (
@@ -21,7 +21,6 @@ from jaxckpt.errors import (
     CorruptCheckpointError,
 )
 from jaxckpt.options import Options
-from jaxckpt.text import printable
 from jaxckpt.version import __version__
 
 # The first that fits counts.
@@ -34,8 +33,6 @@ _EXITS = (
     (MemoryError, Exit.REFUSED),
     (ValueError, Exit.USAGE),
 )
-# The library's advice names its own arguments.
-_FLAGS = re.compile(r"Options\((memory_limit)=(?:\.\.\.)?\)|(?<=with )(dtype|select|rename)=")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -67,7 +64,7 @@ def _run(argv: Sequence[str]) -> int:
         arguments = parser().parse_args(argv)
         report = _version() if arguments.version else _command(arguments)
     except tuple(kind for kind, _ in _EXITS) as error:
-        message = _one_line(error)
+        message = one_line(error)
         print(f"jaxckpt: {message}", file=sys.stderr)
         if "--json" in argv:
             print(json.dumps({"error": type(error).__name__, "message": message}))
@@ -91,11 +88,3 @@ def _version() -> Report:
     engine = open_store(os.sep, Options()).engine
     data = {"version": __version__, "format_version": VERSION, "engine": engine}
     return Report(data, [f"jaxckpt {__version__} (format {VERSION}, {engine} engine)"])
-
-
-def _one_line(error: BaseException) -> str:
-    text = "\n".join([str(error) or type(error).__name__, *getattr(error, "__notes__", ())])
-    text = _FLAGS.sub(
-        lambda m: "--memory-limit" if m[1] else f"--{m[2]}" + " " * (text[m.end() :][:1] == '"'), text
-    )
-    return printable(" ".join(line.strip() for line in text.split("\n") if line.strip()))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from jaxckpt.converting.destination import require_vacant
+from jaxckpt.converting.destination import format_by_name, require_vacant
 from jaxckpt.converting.taken import floating_dtype, take_from
 from jaxckpt.converting.to_jaxckpt import write_jaxckpt
 from jaxckpt.converting.to_safetensors import write_safetensors
@@ -15,8 +16,10 @@ from jaxckpt.options import Options, or_default
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
 from jaxckpt.storage.locate import open_store
+from jaxckpt.text import printable
 from jaxckpt.tree.entries import Rename
 
+_log = logging.getLogger("jaxckpt")
 _WRITERS = {"jaxckpt": write_jaxckpt, "zarr": write_zarr, "safetensors": write_safetensors}
 
 
@@ -63,3 +66,8 @@ def convert(
         _WRITERS[format](take_from(opened, select, rename, wanted), store, settings)
 
     read_current(source, settings, write)
+    if (named := format_by_name(store)) not in (None, format):
+        _log.warning(
+            "%s ends in .%s, but is a folder in the %s format. The formats to choose from are %s.",
+            printable(store.url), named, format, ", ".join(_WRITERS),
+        )  # fmt: skip

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxckpt.errors import CheckpointExistsError, StorageError
@@ -14,6 +15,17 @@ from jaxckpt.text import printable
 
 _log = logging.getLogger("jaxckpt")
 UNFINISHED = "unfinished-conversion"
+# Names that promise a format. ".ckpt" does not, since it is used for anything.
+_SUFFIX = re.compile(
+    r"\.(zarr|safetensors?|np[yz]|pth?|bin|h5|hdf5|keras|pb|tflite|onnx|gguf|pkl|pickle|msgpack|zip|tar|t?gz)\Z",
+    re.IGNORECASE,
+)
+
+
+def format_by_name(store: Store) -> str | None:
+    """The format that its suffix would make a reader expect, which may be one that is not written."""
+    found = _SUFFIX.search(store.url)
+    return found[1] if found else None
 
 
 def require_vacant(store: Store, format: str) -> None:

@@ -12,6 +12,7 @@ import zarr
 
 import jaxckpt
 from jaxckpt import Options
+from tests.manager.runs import fill, flip_a_bit, intercepted
 from tests.rig import MIB, assert_holds, mesh_of, on, ramp
 from tests.sources.reading import sample
 
@@ -27,6 +28,31 @@ def test_ls_draws_a_tree_with_totals(cli):
         "└─ 1 float32[3] 12 B",
         '"" int = 1',
     ]
+
+
+def test_ls_folds_repeated_layers_unless_asked_for_all(cli):
+    layers = [{"w": ramp(2), "mlp": {"b": ramp(1)}} for _ in range(30)]
+    jaxckpt.save("c", {"layers": layers, "head": ramp(4)})
+    assert cli("ls", "c").rows[1:] == [
+        "leaf type count size",
+        "layers/{0..29} 360 B",
+        "├─ w float32[2] 30 240 B",
+        "└─ mlp/b float32[1] 30 120 B",
+        "head float32[4] 16 B",
+        "Repeated layers share a row. --all lists every leaf.",
+    ]
+    whole = cli("ls", "c", "--all").out
+    assert whole.count("float32") == len(cli("ls", "c", "--json").data["leaves"]) == 61
+    assert "--all" not in whole and "count" not in whole
+
+
+def test_plain_zarr_is_named_for_what_it_is(cli):
+    jaxckpt.save("c", [ramp(1), ramp(2)])  # whose arrays are named like steps
+    assert cli("convert", "c", "out.zarr").code == 0
+    for command in ("ls out.zarr", "verify out.zarr", "diff c out.zarr"):
+        result = cli(*command.split())
+        assert result.code == 3 and "is plain Zarr" in result.err and "zarr.open(" in result.err
+    assert "only a part of a checkpoint" in cli("ls", next(Path("c").glob("data-*/arrays"))).err
 
 
 def test_ls_gives_strict_json(cli, tmp_path):
@@ -86,6 +112,40 @@ def test_verify_lists_all_the_damage(cli):
     Path("c/manifest.msgpack").write_bytes(b"cut short")
     result = cli("verify", "c", "--json")
     assert result.code == 1 and not result.data["ok"] and "checksum" in result.data["faults"][0]
+
+
+def test_verify_checks_every_step_of_a_run(cli):
+    fill("run", dict.fromkeys(range(1, 6), 0.5))
+    result = cli("verify", "run")
+    assert (result.code, result.out.count("is intact"), result.rows[-1]) == (0, 5, "No damage in 5 steps.")
+    flip_a_bit("run/1")
+    next(Path("run/3").glob("metrics*")).write_text("{")
+    Path("run/4/manifest.msgpack").unlink()
+    Path("run/6").symlink_to("nowhere")
+    result = cli("verify", "run")
+    assert (result.code, result.rows[-1]) == (1, "Damage in 4 of 6 steps: 1, 3, 4, 6.")
+    data = cli("verify", "run", "--json").data
+    assert not data["ok"] and [step["step"] for step in data["steps"] if step["ok"]] == [2, 5]
+    assert "metrics" in data["steps"][2]["faults"][0]
+
+
+def test_verify_passes_over_a_step_that_a_live_run_deletes(cli):
+    manager, doomed = fill("run", [1, 2]), [2]
+
+    def delete(store, key):
+        if store.url.endswith("run/1") and doomed:
+            manager.delete(doomed.pop())
+
+    with intercepted("read", delete):
+        result = cli("verify", "run")
+    assert (result.code, result.rows[-1]) == (0, "No damage in 1 step.")
+
+
+def test_advice_is_for_a_shell(cli):
+    fill("run", [1, 2])
+    assert cli("diff", "run", "run/1").err.endswith("run/2.\n")
+    flip_a_bit("run/1")
+    assert "`jaxckpt convert --select` copies" in cli("convert", "run/1", "out").err
 
 
 def test_verify_says_when_there_are_no_checksums(cli):
@@ -177,6 +237,15 @@ def test_convert_takes_its_format_from_the_suffix_and_passes_its_flags_on(cli):
     assert cli("convert", "c", "copy").code == cli("diff", "c", "copy").code == 0
 
 
+def test_a_name_that_promises_another_format_takes_a_flag_and_gets_a_warning(cli, caplog):
+    jaxckpt.save("c", {"w": ramp(1)})
+    assert cli("convert", "c", "out.npz").code == 2 and not Path("out.npz").exists()
+    assert [cli("convert", "c", name).err for name in ("a.ckpt", "gpt-1.5b", "a.safetensors")] == [""] * 3
+    assert "ends in .npz, but is a folder" in cli("convert", "c", "out.npz", "--format", "jaxckpt").err
+    jaxckpt.convert("c", "b.safetensors")
+    assert "ends in .safetensors, but is a folder in the jaxckpt format" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("command", "code", "words"),
     [
@@ -189,6 +258,7 @@ def test_convert_takes_its_format_from_the_suffix_and_passes_its_flags_on(cli):
         ("convert c d --rename a", 2, "OLD=NEW"),
         ("convert c d --rename q=a --rename q=b", 2, "twice"),
         ("convert c d --dtype int8", 2, "floating-point"),
+        ("convert c d.pt", 2, "does not write .pt files"),
         ("ls cc", 3, "Did you mean c?"),
         ("ls a\x1b[2J\nb", 3, r"a\x1b[2J\nb"),
         ("diff c absent", 3, "no checkpoint"),

@@ -1,0 +1,30 @@
+"""For the commands that take either one checkpoint or a whole run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+from jaxckpt.cli.report import Report
+from jaxckpt.errors import CheckpointError, CheckpointNotFoundError
+from jaxckpt.manager.run import Step, scan, steps_of
+from jaxckpt.options import Options
+from jaxckpt.storage.base import Store
+from jaxckpt.storage.locate import open_store
+
+
+def checkpoint_or_run(
+    path: str,
+    options: Options,
+    of_checkpoint: Callable[[], Report],
+    of_run: Callable[[Store, Sequence[Step], Options], Report],
+) -> Report:
+    try:
+        return of_checkpoint()
+    except CheckpointNotFoundError:
+        store, steps = open_store(path, options), {}
+        with contextlib.suppress(CheckpointError):  # not a run either, and the first error says why
+            steps = steps_of(scan(store))
+        if not steps:
+            raise
+    return of_run(store, list(steps.values()), options)
