@@ -70,7 +70,10 @@ def parser() -> argparse.ArgumentParser:
         help="what to write (default: by the suffix .zarr or .safetensors, else jaxckpt)",
     )
     convert.add_argument(
-        "--select", action="append", metavar="GLOB", help="leaves to take; ! excludes; repeatable"
+        "--select",
+        action="append",
+        metavar="GLOB",
+        help="leaves to take, by their paths after --rename; ! excludes; repeatable",
     )
     convert.add_argument(
         "--rename", action="append", type=renaming, metavar="OLD=NEW", help="move a path prefix; repeatable"

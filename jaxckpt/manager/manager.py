@@ -167,6 +167,11 @@ class CheckpointManager:
         A damaged latest step raises `CorruptCheckpointError`, which names the last good one. `fallback=True`
         takes that one with a warning, and lets `save` replace the damaged steps. `load_args` go to `load`.
         """
+        if init is not None and not callable(init):  # or the mistake would wait for the next new run
+            raise TypeError(
+                f"init must be a function that builds the state, not a {type(init).__name__}. "
+                "A state that is already built goes in `like`, with no init."
+            )
         options, read = self._loader(like, load_args)
         self._settle()
         found = resuming.resume(self._store, read, fallback, options)

@@ -70,7 +70,7 @@ def resume(store: Store, load: Callable[[str], Any], fallback: bool, options: Op
 
 def first_state(store: Store, like: Any, init: Callable[[], Any] | None) -> Any:
     """What a run with no steps starts from."""
-    if init:
+    if init is not None:
         return init()
     with contextlib.suppress(UnsupportedTypeError):  # which is for `save` or `load` to raise
         if any(is_abstract(place.slot.value) for place in form_of(like, "`like`", 0).places):

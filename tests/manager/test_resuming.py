@@ -50,6 +50,11 @@ def test_a_new_run_warns_only_if_it_returns_abstract_leaves(tmp_path, caplog):
         assert manager.resume(abstract) == (abstract, None) and "pass init=" in caplog.text
 
 
+def test_init_must_be_a_function_even_when_it_is_not_needed(tmp_path):
+    with pytest.raises(TypeError, match="init must be a function"):
+        fill(tmp_path, [1]).resume(tree(0), init=tree(0))
+
+
 def test_damage_raises_and_names_the_last_good_step(tmp_path, damage, caplog):
     manager = fill(tmp_path, [1, 2, 3])
     damage(tmp_path / "3"), damage(tmp_path / "2")
