@@ -15,6 +15,7 @@ from jaxckpt.format.values import EnumMember, Placeholder, ScalarType
 from jaxckpt.text import array_text, printable, shortened
 
 MISSING = "wanted, but not saved"
+SAVED_NONE = "wanted, but saved as None"
 SURPLUS = "saved, but not in `like`"
 _LINES = 200  # a mistaken prefix makes every leaf differ twice, and the advice must still be seen
 
@@ -67,14 +68,18 @@ def names_nothing(
 
 
 def mismatch(
-    where: str, differences: Sequence[Difference], agreed: Collection[str] = (), select: Sequence[str] = ()
+    where: str,
+    differences: Sequence[Difference],
+    agreed: Collection[str] = (),
+    select: Sequence[str] = (),
+    advice: Sequence[str] = (),
 ) -> MismatchError:
     """The one error for all `differences`. `agreed` are the paths that fit, and `select` is the caller's."""
     count = len(differences)
     lines = [f"{where} does not fit `like` ({count} difference{'s' * (count != 1)}):", *listed(differences)]
-    missing = [d.path for d in differences if d.text.startswith(MISSING)]
+    missing = [d.path for d in differences if d.text.startswith((MISSING, SAVED_NONE))]
     surplus = [d.path for d in differences if d.text.startswith(SURPLUS)]
-    lines += _path_advice(missing, surplus, agreed)
+    lines += [*advice, *_path_advice(missing, surplus, agreed)]
     for fix in dict.fromkeys(d.fix for d in differences if d.fix):
         if fix == "cast":
             lines.append("To convert to `like`'s dtypes, pass cast=True.")

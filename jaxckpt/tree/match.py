@@ -12,12 +12,13 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import Leaf, below, enclosing, leaves, nodes_by_path
 from jaxckpt.format.values import NOT_A_VALUE, Placeholder, recorded
-from jaxckpt.tree import fitting
+from jaxckpt.tree import fitting, intent
 from jaxckpt.tree.arguments import Transform, resizable_of, targets_of, transforms_of
 from jaxckpt.tree.containers import is_abstract, is_array, placeholder
 from jaxckpt.tree.describe import cannot_hold, unsupported
 from jaxckpt.tree.differences import (
     MISSING,
+    SAVED_NONE,
     SURPLUS,
     Difference,
     info_text,
@@ -90,7 +91,12 @@ def match(
     rest = [entry for path, entry in entries.items() if path not in job.claimed]
     if job.subtrees:
         rest = job.fill_subtrees(rest, root, saved, prefixes_of(rename), chosen, plain, process)
-    job.conclude(rest, partial, chosen)
+    if differences := job.differences(rest, partial, saved_nodes if rename is None else dict):
+        agreed = job.claimed.keys() - {difference.path for difference in differences}
+        given = [pattern.text for pattern in (*chosen.included, *chosen.excluded)] if chosen else []
+        advice = [] if job.claimed else intent.other_argument(like, form.root)
+        advice += intent.left_blank(form.root, [d.path for d in differences if d.text == SURPLUS])
+        raise mismatch(where, differences, agreed, given, advice)
     # The job lingers in reference cycles, which must not keep `like`'s arrays in device memory.
     wanted, job.wanted, job.unfilled, job.subtrees = job.wanted, [], [], {}
     return Match(wanted, functools.partial(filled, form.root))
@@ -270,29 +276,30 @@ class _Matching:
                 slot.subtree = as_saved(node, want, plain and not is_object, process, ties)
         return rest
 
-    def conclude(self, rest: Sequence[Entry], partial: bool, select: Selection | None) -> None:
-        """Raise for all the differences, or log those that `partial` allows."""
+    def differences(
+        self, rest: Sequence[Entry], partial: bool, saved_nodes: Callable[[], Mapping[str, Node]]
+    ) -> list[Difference]:
+        """All that stop the load. If there are none, those that `partial` allows are logged."""
         if rest:
             used = {identity(leaf) for entry in self.claimed.values() for leaf in entry.leaves}
             rest = [entry for entry in rest if not _is_spare(entry, used)]
         differences, allowed = list(self.misfits), list[Difference]()
         lenient = partial and bool(self.claimed)
         for place in self.unfilled:
+            node = saved_nodes().get(place.path)
+            text = SAVED_NONE if isinstance(node, Value) and node.value is None else MISSING
             if lenient and (is_abstract(place.slot.value) or place.slot.value is ...):
                 fix = "`partial` keeps `like`'s own value for a leaf that is not saved: put a real one there."
-                differences.append(Difference(place.path, f"{MISSING}, and abstract in `like`", fix))
+                differences.append(Difference(place.path, f"{text}, and abstract in `like`", fix))
             else:
-                (allowed if lenient else differences).append(Difference(place.path, MISSING))
+                (allowed if lenient else differences).append(Difference(place.path, text))
         for entry in rest:
             fix = "What was saved in a PerProcess needs one in `like` too." if entry.leaves[0].process else ""
             (allowed if lenient else differences).append(Difference(entry.path, SURPLUS, fix))
-        if differences:
-            agreed = self.claimed.keys() - {difference.path for difference in differences}
-            given = [pattern.text for pattern in (*select.included, *select.excluded)] if select else []
-            raise mismatch(self.where, differences, agreed, given)
-        if allowed:
+        if allowed and not differences:
             lines = "\n".join(listed(allowed))
             logging.getLogger("jaxckpt").warning("%s is loaded in part. Left out:\n%s", self.where, lines)
+        return differences
 
 
 def _takes_subtree(slot: Slot) -> bool:

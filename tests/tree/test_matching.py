@@ -65,6 +65,41 @@ def test_the_suggested_fix_works(tree, like, advice):
 
 
 @pytest.mark.parametrize(
+    ("like", "advice"),
+    [
+        ("params", 'select="params"'),
+        (["params", "step"], 'select=["params", "step"]'),
+        ({"params": "model"}, 'rename={"params": "model"}'),
+        (lambda path: path, "rename=function"),
+        (np.transpose, 'transform={"**": function}'),
+        ({"**/w": np.transpose}, "as `transform`"),
+    ],
+)
+def test_another_argument_in_the_place_of_like_is_named(like, advice):
+    assert advice in error_of({"params": {"w": X}, "step": 1}, like)
+
+
+def test_text_in_like_is_not_taken_for_another_argument_where_some_of_it_was_saved():
+    assert Saved("params").load("") == "params"
+    assert "second argument" not in error_of({"name": "a", "step": 1}, {"name": ""})
+
+
+@pytest.mark.parametrize("blank", [{}, [], None])
+def test_a_blank_in_like_suggests_an_ellipsis(blank):
+    tree = {"w": X, "run": {"config": {"depth": 2, "name": "a"}}}
+    message = error_of(tree, {"w": X, "run": {"config": blank}, "unused": blank})
+    assert "To load run/config as saved, put `...` there in `like`." in message and "partial=True" in message
+    assert "`...`" not in error_of(Pair(X, X), Pair(X, blank))
+
+
+def test_partial_keeps_the_value_of_like_where_none_was_saved(caplog):
+    tree, like = {"step": 3, "best": None}, {"step": 0, "best": 0.5}
+    assert "partial=True" in error_of(tree, like)
+    assert Saved(tree).load(like, partial=True) == {"step": 3, "best": 0.5}
+    assert "best   wanted, but saved as None" in caplog.text
+
+
+@pytest.mark.parametrize(
     ("saved", "like", "words"),
     [
         (zeros(8, 3), X, "unreplicate"),
@@ -79,7 +114,8 @@ def test_the_suggested_fix_works(tree, like, advice):
         (X, abs, "wanted the function builtins.abs"),
         (abs, X, "saved the function builtins.abs"),
         (1.0, X, "saved float 1.0, wanted float32[3]"),
-        (None, X, "wanted, but not saved"),
+        (None, X, "wanted, but saved as None"),
+        (None, 0.5, "wanted, but saved as None"),
         (X, None, "saved, but not in `like`"),
         ("blue", Colour.RED, "no member of Colour"),
         (2**31, zeros(dtype="int32"), "cannot hold it"),

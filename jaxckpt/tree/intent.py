@@ -1,0 +1,59 @@
+"""What the caller may have meant by a `like` that does not fit. Only a failed load asks."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxckpt.format.paths import enclosing, joined
+from jaxckpt.text import printable
+from jaxckpt.tree.differences import shown
+from jaxckpt.tree.moulds import Mould, Slot
+
+_LIKE = "The second argument is `like`, a tree for the result to resemble."
+
+
+def other_argument(like: Any, root: Mould | Slot) -> list[str]:
+    """Advice for a `like` that has the form of `select`, `rename` or `transform`."""
+    if isinstance(root, Slot) and callable(like):
+        return [
+            f"{_LIKE} Pass a function of paths as rename=function, one of arrays as "
+            'transform={"**": function}, and one that builds the tree as `jax.eval_shape(function)`.'
+        ]
+    parts = root.children if isinstance(root, Mould) else [root]
+    values = [part.value if isinstance(part, Slot) else None for part in parts]
+    if values and all(type(value) is str for value in values):
+        if type(like) in (str, list, tuple):
+            return [f"{_LIKE} To load some paths only, pass select={_literal(like)}."]
+        if type(like) is dict and all(type(key) is str for key in like):
+            return [f"{_LIKE} To move paths, pass rename={_literal(like)}."]
+    if values and type(like) is dict and all(map(callable, values)):
+        return [f"{_LIKE} To apply functions to arrays, pass the dict as `transform`."]
+    return []
+
+
+def left_blank(root: Mould | Slot, surplus: Sequence[str]) -> list[str]:
+    """Advice for a `like` that has None, `{}` or `[]` where something was saved."""
+    blanks = dict.fromkeys(_blanks(root, "", set()))
+    paths = list(dict.fromkeys(blank for path in surplus if (blank := enclosing(path, blanks))))
+    if not paths:
+        return []
+    names = ", ".join(map(shown, paths[:3])) + (f" and {len(paths) - 3} more" if paths[3:] else "")
+    return [f"To load {names} as saved, put `...` there in `like`."]
+
+
+def _blanks(node: Mould | Slot, path: str, seen: set[Mould]) -> Iterator[str]:
+    """Only a dict's items count: a None in a module, such as an absent bias, is meant."""
+    if isinstance(node, Slot) or node in seen:
+        return
+    seen.add(node)
+    for text, child in zip(node.texts, node.children):
+        value = child.value if isinstance(child, Slot) else child.original
+        if node.container.kind == "dict" and (value is None or (type(value) in (dict, list) and not value)):
+            yield joined(path, text)
+        yield from _blanks(child, joined(path, text), seen)
+
+
+def _literal(value: Any) -> str:
+    return printable(json.dumps(value, ensure_ascii=False))
