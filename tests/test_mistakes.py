@@ -41,6 +41,15 @@ def test_a_step_saved_by_hand_with_leading_zeros_is_resumed_and_kept(tmp_path):
     assert manager.steps() == [100, 101]
 
 
+@pytest.mark.parametrize("which", ["latest", "best"])
+def test_latest_or_best_as_a_folder_of_a_run_points_to_the_manager(tmp_path, which):
+    with pytest.raises(jaxckpt.CheckpointNotFoundError, match="Check the path"):
+        jaxckpt.load(tmp_path / which)
+    jaxckpt.save(tmp_path / "1", {"w": 1})
+    with pytest.raises(jaxckpt.CheckpointNotFoundError, match=rf'CheckpointManager\(.*\)\.load\("{which}"\)'):
+        jaxckpt.load(tmp_path / which)
+
+
 def test_fallback_does_not_pass_a_step_from_a_later_release(tmp_path):
     for step in (1, 2):
         jaxckpt.save(tmp_path / str(step), {"w": step})

@@ -173,6 +173,12 @@ def _nothing_there(store: Store, options: Options) -> CheckpointError:
         return _unfinished(store, "there is only Orbax's temporary folder beside it")
     if name in beside:
         return CheckpointNotFoundError(f"There is no checkpoint at {_at(store)}: it is empty.")
+    if name in ("latest", "best") and any(step_of(other) is not None for other in beside):
+        best_by = ", best_by=..." if name == "best" else ""
+        return CheckpointNotFoundError(
+            f"There is no checkpoint at {_at(store)}: a run's folders are named by step.\n"
+            f'Use CheckpointManager("{printable(folder)}"{best_by}).load("{name}"), or pass a step\'s path.'
+        )
     if (step := step_of(name)) is not None:
         steps = sorted((abs(n - step), other) for other in beside if (n := step_of(other)) is not None)
         near = [other for _, other in steps[:3]]
