@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 from orbax.checkpoint import v1
 
 import jaxckpt
+from jaxckpt.cli.main import main
 from tests.sources.reading import SAMPLES, assert_same, opened, read_all
 
 
@@ -141,6 +142,28 @@ def test_nnx_state_loads_into_a_module_and_its_optimizer(tmp_path):
     loaded = jaxckpt.load(path, nnx.eval_shape(lambda: make(1)))
     assert_same(loaded["model"](jnp.ones(4)), saved["model"](jnp.ones(4)))
     assert_same(*[jax.tree.leaves(nnx.state(tree["optimizer"])) for tree in (loaded, saved)])
+
+
+def test_nnx_state_converts_with_or_without_its_value_level(tmp_path):
+    def make(seed):  # attention has a real submodule called `value`
+        return nnx.Sequential(nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(seed)))
+
+    state = nnx.state(make(0))
+    pure = nnx.to_pure_dict(state)
+    theirs = save(tmp_path / "theirs", state)
+    # The level cannot be dropped on reading, since Orbax describes real dicts in the same words.
+    dicts = save(tmp_path / "dicts", jax.tree.map(lambda x: {"value": x}, pure))
+    assert (theirs / "_METADATA").read_text() == (dicts / "_METADATA").read_text()
+
+    jaxckpt.convert(theirs, tmp_path / "kept")
+    jaxckpt.convert(theirs, tmp_path / "dropped", rename=lambda path: path.removesuffix("/value"))
+    for name in ("kept", "dropped"):
+        loaded = jaxckpt.load(tmp_path / name, nnx.eval_shape(lambda: make(1)))
+        assert_same(nnx.to_pure_dict(nnx.state(loaded)), pure)
+    with pytest.raises(jaxckpt.MismatchError, match=r'rename=lambda path: path.removesuffix\("/value"\)'):
+        jaxckpt.load(tmp_path / "kept", pure)
+    jaxckpt.save(tmp_path / "ours", make(0))
+    assert main(["diff", str(tmp_path / "dropped"), str(tmp_path / "ours")]) == 0
 
 
 def test_like_to_select_and_rename_apply(state, tmp_path):
