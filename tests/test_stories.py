@@ -141,10 +141,10 @@ class Frame:
     reward: chex.Array
 
 
-@pytest.mark.parametrize("committed", [False, True])
-def test_a_replay_buffer_returns_to_the_cpu_and_the_network_to_the_accelerator(tmp_path, committed):
+@pytest.mark.parametrize(("committed", "frames"), [(False, 10_000), (True, 200)])
+def test_a_replay_buffer_returns_to_the_cpu_and_the_network_to_the_accelerator(tmp_path, committed, frames):
     accelerator, cpu = jax.devices()[0], jax.devices()[1]
-    buffer = flashbax.make_item_buffer(max_length=200, min_length=1, sample_batch_size=2)
+    buffer = flashbax.make_item_buffer(max_length=frames, min_length=1, sample_batch_size=2)
     with jax.default_device(cpu):
         frame = Frame(pixels=jnp.asarray(ramp(84, 84, 4, dtype=np.uint8)), reward=jnp.float32(1))
         replay = jax.jit(lambda frame: buffer.add(buffer.init(frame), frame))(frame)

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 import jaxckpt
 from jaxckpt import Options, PerProcess
 from jaxckpt.storage.local import LocalStore
+from tests.cluster import Cluster
 from tests.hosts.trees import assert_same, check_state, mesh, ramp, save_state, spread, state
 from tests.servers import s3_environment
 
@@ -49,6 +50,14 @@ def test_any_number_of_processes_loads_what_any_number_saved(request, trio, pair
         trio.run(check, tmp_path)
         pair.run(check, tmp_path)
         check(tmp_path)
+
+
+def test_two_processes_load_what_four_saved(pair, tmp_path):
+    with Cluster(4, devices=2) as four:
+        four.run(save_state, tmp_path)
+        four.run(check_as_saved, tmp_path)
+    pair.run(check_state, tmp_path)
+    pair.run(check_without_like, tmp_path)
 
 
 def test_one_process_loads_without_the_others(pair, tmp_path):
