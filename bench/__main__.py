@@ -8,12 +8,13 @@ import json
 import os
 import platform
 import re
-import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from bench import report
+from bench.processes import device_kind
 from bench.sections import SECTIONS, Setting
 
 _PAGE = Path(__file__).parent.parent / "docs/performance.md"
@@ -28,7 +29,7 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="*", choices=SECTIONS, help="run these, and keep the other saved results"
     )
-    parser.add_argument("--repeats", type=int, default=3, help="timed rounds after the warm-up (default: 3)")
+    parser.add_argument("--repeats", type=int, default=5, help="timed rounds after the warm-up (default: 5)")
     parser.add_argument(
         "--results", type=Path, default=Path("build/bench.json"), help="where to keep the figures"
     )
@@ -40,7 +41,7 @@ def main() -> None:
     results = json.loads(args.results.read_text()) if args.only is not None and args.results.exists() else {}
     results["machine"] = _machine()
     for name in SECTIONS if args.only is None else args.only:
-        print(name, file=sys.stderr)
+        print(time.strftime("%H:%M:%S"), name, file=sys.stderr)
         with (
             tempfile.TemporaryDirectory(dir=args.directory) as disk,
             tempfile.TemporaryDirectory(dir=args.ram) as ram,
@@ -61,18 +62,13 @@ def main() -> None:
 
 
 def _machine() -> str:
-    # Asked of another process, since this one must not hold on to an accelerator.
-    ask = "import jax; print(jax.devices()[0].device_kind)"
-    device = subprocess.run(
-        [sys.executable, "-c", ask], capture_output=True, text=True, check=True
-    ).stdout.strip()
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     packages = ("jax", "orbax-checkpoint", "safetensors", "tensorstore")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return (
         f"Measured on {os.cpu_count()} cores ({processor[1] if processor else platform.machine()}) "
-        f"with {memory:.0f} GiB of memory and {device} devices. "
+        f"with {memory:.0f} GiB of memory and {device_kind()} devices. "
         f"Python {platform.python_version()}, {versions}."
     )
 

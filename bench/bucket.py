@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -12,18 +13,17 @@ import tensorstore
 
 import jaxckpt
 from bench import workloads
-from bench.timing import Figures, medians, settle, timed
+from bench.timing import Figures, settle, timed
 
 _WORKLOAD = "llm:0.5"
 _OBJECT = 8 * 2**20
 
 
-def bucket_rates(name: str, bucket: str, served: str, repeats: int) -> Figures:
+def bucket_rates(name: str, bucket: str, served: str) -> Iterator[Figures]:
     """`served` is the folder in which the server keeps the bucket. The environment names the server."""
     like = workloads.abstract(_WORKLOAD)
     nbytes = workloads.nbytes(like)
-    rounds = []
-    for turn, tree in zip(range(repeats + 1), workloads.fresh(_WORKLOAD)):
+    for turn, tree in enumerate(workloads.fresh(_WORKLOAD)):
         figures: Figures = {}
         folder = f"{name}{turn}"
         if name == "raw":
@@ -39,8 +39,7 @@ def bucket_rates(name: str, bucket: str, served: str, repeats: int) -> Figures:
                 raise AssertionError("the load is wrong")
             del loaded
         shutil.rmtree(Path(served, folder))
-        rounds.append(figures)
-    return medians(rounds)
+        yield figures
 
 
 def _raw(figures: Figures, bucket: str, folder: str, nbytes: int) -> None:
@@ -49,8 +48,10 @@ def _raw(figures: Figures, bucket: str, folder: str, nbytes: int) -> None:
         "bucket": bucket,
         "path": f"{folder}/",
         "endpoint": os.environ["AWS_ENDPOINT_URL"],
+        "aws_region": os.environ["AWS_REGION"],
+        "aws_credentials": {"type": "environment"},
     }
-    store = tensorstore.KvStore.open(spec | {"aws_region": os.environ["AWS_REGION"]}).result()
+    store = tensorstore.KvStore.open(spec).result()
     rng = np.random.default_rng()
     values = [rng.bytes(min(_OBJECT, nbytes - at)) for at in range(0, nbytes, _OBJECT)]
     keys = [str(number) for number in range(len(values))]

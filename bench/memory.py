@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -16,7 +17,7 @@ MIB = 2**20
 LIMIT = 128 * MIB
 
 
-def peaks(name: str, workload: str, folder: str) -> Figures:
+def peaks(name: str, workload: str, folder: str) -> Iterator[Figures]:
     subject, like = contender(name, memory_limit=LIMIT), workloads.abstract(workload)
     small = next(workloads.fresh("many:0.01"))
     subject.save(Path(folder, "imports"), small)()
@@ -35,10 +36,10 @@ def peaks(name: str, workload: str, folder: str) -> Figures:
     if workloads.checksums(loaded) != expected:
         raise AssertionError("the load is wrong")
     shutil.rmtree(path)
-    return figures
+    yield figures
 
 
-def drift(name: str, folder: str) -> Figures:
+def drift(name: str, folder: str) -> Iterator[Figures]:
     """How much the resident set grows between the 10th save and the 110th."""
     subject, resident = contender(name), []
     for turn, tree in zip(range(110), workloads.fresh("llm:0.03")):
@@ -46,7 +47,7 @@ def drift(name: str, folder: str) -> Figures:
         shutil.rmtree(Path(folder, name))
         if turn in (9, 109):
             resident.append(_reset())
-    return {"growth MiB": (resident[1] - resident[0]) / MIB}
+    yield {"growth MiB": (resident[1] - resident[0]) / MIB}
 
 
 def _reset() -> int:

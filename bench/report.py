@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
+
+from bench.sections import Results
 
 NAMES = {
     "orbax": "Orbax",
@@ -48,105 +50,112 @@ ROWS = (
 def markdown(results: dict[str, Any]) -> str:
     tables = [
         (["Seconds", *NAMES.values()], _seconds(results)),
-        (["Figure", "Measured", "Target", ""], [*_speedups(results), *_others(results)]),
+        (["Figure", "Measured", "Round by round", "Target", ""], [*_speedups(results), *_others(results)]),
     ]
     sections: dict[int, list[str]] = {}
     for section, repeats in results.get("repeats", {}).items():
         sections.setdefault(repeats, []).append(section)
-    rounds = "; ".join(f"{repeats} for {', '.join(names)}" for repeats, names in sections.items())
-    lines = [results["machine"], f"Medians of this many rounds: {rounds}.", ""]
+    rounds = "; ".join(
+        f"{repeats} rounds" + f" for {', '.join(names)}" * (len(sections) > 1)
+        for repeats, names in sections.items()
+    )
+    lines = [results["machine"], f"Times are medians of {rounds}.", ""]
     for header, rows in tables:
         lines += [_line(header), _line(["---"] * len(header)), *map(_line, rows), ""]
     return "\n".join(lines)
 
 
+def _values(section: Results, name: str, figure: str) -> list[float]:
+    return [figures[figure] for figures in section[name]]
+
+
+def _medians(results: dict[str, Any], row: Row) -> dict[str, float]:
+    section = results.get(row.section, {})
+    names = [name for name in NAMES if name in section and row.figure in section[name][0]]
+    return {name: median(_values(section, name, row.figure)) for name in names}
+
+
 def _seconds(results: dict[str, Any]) -> Iterable[list[str]]:
     for row in ROWS:
-        values = [results.get(row.section, {}).get(name, {}).get(row.figure) for name in NAMES]
-        if best := min(filter(None, values), default=None):
-            yield [
-                row.label,
-                *("" if v is None else f"**{v:.3g}**" if v == best else f"{v:.3g}" for v in values),
-            ]
+        if medians := _medians(results, row):
+            cells = {name: f"{value:.3g}" for name, value in medians.items()}
+            best = min(medians, key=medians.__getitem__)
+            cells[best] = f"**{cells[best]}**"
+            yield [row.label, *(cells.get(name, "") for name in NAMES)]
 
 
 def _speedups(results: dict[str, Any]) -> Iterable[list[str]]:
     for row in ROWS:
         for name, least in row.targets.items() if row.section in results else ():
-            ratio = results[row.section][name][row.figure] / results[row.section]["native"][row.figure]
-            yield _checked(f"{row.label}, against {NAMES[name]}", ratio, "x", least=least)
+            theirs, ours = (_values(results[row.section], n, row.figure) for n in (name, "native"))
+            yield _ratio(f"{row.label}, against {NAMES[name]}", theirs, ours, least=least)
 
 
-def _others(results: dict[str, Any]) -> list[list[str]]:
-    rows = []
-    absent = contextlib.suppress(KeyError)  # a section that was not run
-    with absent:
-        r = results["llm"]
+def _others(results: dict[str, Any]) -> Iterable[list[str]]:
+    if r := results.get("llm"):
         for figure in ("save", "load"):
-            ratio = r["uncompressed"][figure] / r["tensorstore"][figure]
-            rows.append(
-                _checked(f"llm {figure}, tensorstore engine against Orbax uncompressed", ratio, "x", least=1)
+            label = f"llm {figure}, tensorstore engine against Orbax uncompressed"
+            yield _ratio(
+                label, _values(r, "uncompressed", figure), _values(r, "tensorstore", figure), least=1
             )
         for name in ("orbax", "uncompressed"):
-            ratio = r[name]["load"] / r[name]["jaxckpt load"]
-            rows.append(
-                _checked(f"loading the files of {NAMES[name]}, against Orbax itself", ratio, "x", least=1)
-            )
-    with absent:
-        r = results["minio"]
+            label = f"loading the files of {NAMES[name]}, against Orbax itself"
+            yield _ratio(label, _values(r, name, "load"), _values(r, name, "jaxckpt load"), least=1)
+    if r := results.get("minio"):
         for figure in ("save", "load"):
-            ratio = r["raw"][figure] / r["jaxckpt"][figure]
-            rows.append(
-                _checked(f"MinIO {figure} rate, against raw tensorstore requests", ratio, "x", least=0.8)
-            )
-    with absent:
-        r = results["gpt2"]["other devices"]
-        rows += [
-            _checked(f"distilgpt2 {figure}", r[figure], " s") for figure in ("load on 2", "load as NumPy")
-        ]
-    with absent:
-        r = results["peaks"]
+            label = f"MinIO {figure} rate, against raw tensorstore requests"
+            yield _ratio(label, _values(r, "raw", figure), _values(r, "jaxckpt", figure), least=0.8)
+    if r := results.get("gpt2"):
+        for figure in ("load on 2", "load as NumPy"):
+            yield _checked(f"distilgpt2 {figure}", median(_values(r, "other devices", figure)), " s")
+    if r := results.get("peaks"):
         for engine in ("native", "tensorstore"):
             for workload, label in (("llm", "llm"), ("huge", "4 GiB array")):
                 for figure in ("save", "load"):
-                    peak = r[f"{engine} {workload}"][f"{figure} MiB"]
-                    rows.append(
-                        _checked(
-                            f"memory beyond the tree: {label} {figure}, {engine}", peak, " MiB", most=192
-                        )
+                    [peak] = _values(r, f"{engine} {workload}", f"{figure} MiB")
+                    yield _checked(
+                        f"memory beyond the tree: {label} {figure}, {engine}", peak, " MiB", most=192
                     )
-            rows.append(
-                _checked(f"memory growth over 100 saves, {engine}", r[engine]["growth MiB"], " MiB", most=16)
-            )
-    with absent:
-        r = results["growth"]
+            [drift] = _values(r, engine, "growth MiB")
+            yield _checked(f"memory growth over 100 saves, {engine}", drift, " MiB", most=16)
+    if r := results.get("growth"):
         for what, small, large in (("leaves", "many", "many:10"), ("bytes", "llm:0.4", "llm:4")):
             for figure in ("save", "load"):
-                ratio = r[large][figure] / r[small][figure]
-                rows.append(_checked(f"{figure} time for ten times the {what}", ratio, "x", most=12))
-    with absent:
-        for layout, r in results["plans"].items():
-            for label, figure, unit, most in (
-                ("planning a save", "plan save", " s", 2),
-                ("planning a load", "plan load", " s", 2),
-                ("opening the manifest", "open manifest", " s", 1),
-                ("manifest size", "manifest MiB", " MiB", None),
-                ("spread of writers' bytes", "imbalance %", "%", 10),
-                ("files", "files", "", None),
-            ):
-                rows.append(_checked(f"70B, {layout}: {label}", r[figure], unit, most=most))
-    return rows
+                label = f"{figure} time for ten times the {what}"
+                yield _ratio(label, _values(r, large, figure), _values(r, small, figure), most=12)
+    for layout, [figures] in results.get("plans", {}).items():
+        for label, figure, unit, most in (
+            ("planning a save", "plan save", " s", 2),
+            ("planning a load", "plan load", " s", 2),
+            ("opening the manifest", "open manifest", " s", 1),
+            ("manifest size", "manifest MiB", " MiB", None),
+            ("spread of writers' bytes", "imbalance %", "%", 10),
+            ("files", "files", "", None),
+        ):
+            yield _checked(f"70B, {layout}: {label}", figures[figure], unit, most=most)
+
+
+def _ratio(label: str, above: Sequence[float], below: Sequence[float], **target: float) -> list[str]:
+    """The ratio of the medians, and the range of the ratio over the rounds."""
+    each = [a / b for a, b in zip(above, below)]
+    spread = f"{min(each):.3g} to {max(each):.3g}"
+    return _checked(label, median(above) / median(below), "x", spread, **target)
 
 
 def _checked(
-    label: str, value: float, unit: str, least: float | None = None, most: float | None = None
+    label: str,
+    value: float,
+    unit: str,
+    spread: str = "",
+    least: float | None = None,
+    most: float | None = None,
 ) -> list[str]:
-    shown = f"{value:,.0f}{unit}" if abs(value) >= 100 else f"{round(value, 3):.3g}{unit}"
+    cells = [label, f"{value:,.0f}{unit}" if abs(value) >= 100 else f"{round(value, 3):.3g}{unit}", spread]
     if least is not None:
-        return [label, shown, f"at least {least:g}{unit}", "met" if value >= least else "**missed**"]
+        return [*cells, f"at least {least:g}{unit}", "met" if value >= least else "**missed**"]
     if most is not None:
-        return [label, shown, f"at most {most:g}{unit}", "met" if value <= most else "**missed**"]
-    return [label, shown, "", ""]
+        return [*cells, f"at most {most:g}{unit}", "met" if value <= most else "**missed**"]
+    return [*cells, "", ""]
 
 
 def _line(cells: Sequence[str]) -> str:
@@ -159,9 +168,8 @@ def chart(results: dict[str, Any], path: Path) -> None:
     wanted = ("llm save", "llm time blocked", "llm load", "llm save, disk", "many save", "many load")
     figure = Figure(figsize=(10, 4.6), layout="constrained")
     for axes, label in zip(figure.subplots(2, 3).flat, wanted):
-        row = next(row for row in ROWS if row.label == label)
-        names = [name for name in NAMES if name in results.get(row.section, {})]
-        values = [results[row.section][name][row.figure] for name in names]
+        medians = _medians(results, next(row for row in ROWS if row.label == label))
+        names, values = list(medians), list(medians.values())
         colours = [{"native": "#1565c0", "tensorstore": "#7fb2e8"}.get(name, "#b0b0b0") for name in names]
         axes.bar_label(
             axes.barh([NAMES[name] for name in names], values, color=colours), fmt="%.3g", padding=3

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ from jaxckpt.storage.locate import open_store
 PROCESSES, EACH = 128, 8
 
 
-def plans(replicas: int) -> Figures:
+def plans(replicas: int) -> Iterator[Figures]:
     """Each matrix has `replicas` copies. Its rows are split across processes, and its columns within each."""
     rows = PROCESSES // replicas
     shapes = jax.tree.leaves(
@@ -72,7 +73,7 @@ def plans(replicas: int) -> Figures:
 
     documents = zarr_metadata.documents((record.zarr, b"") for record in manifest.arrays if record.zarr)
     unpacked = sum(g.count for g, small in zip(grids, packed) if not small)
-    return figures | {
+    yield figures | {
         "GiB": sum(info.nbytes for info in infos) / 2**30,
         "manifest MiB": len(data) / 2**20,
         "imbalance %": 100 * (loads.max() / loads.min() - 1),

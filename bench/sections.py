@@ -1,19 +1,20 @@
-"""The parts of the benchmark. Each returns figures for each of its contenders, all from one run."""
+"""The parts of the benchmark. Each returns the figures of every round, for each of its contenders."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 from bench import bucket, memory, scale, throughput, training
-from bench.timing import Figures, isolated
+from bench.processes import Entry, take_turns
+from bench.timing import Figures
 from tests import servers
 
-Results = dict[str, Figures]
+Results = dict[str, list[Figures]]
 OURS = ("native", "tensorstore")
 EVERYONE = ("orbax", "uncompressed", "safetensors", "bare", *OURS)
 
@@ -24,94 +25,83 @@ class Setting(NamedTuple):
     repeats: int
 
 
-def _one(function: Callable[..., Figures], **arguments: Any) -> Figures:
-    print(
-        f"  {function.__name__} {arguments.get('name', '')} {arguments.get('workload', '')}", file=sys.stderr
-    )
-    return isolated(function, arguments)[0]
+def _entry(function: Callable[..., Iterator[Figures]], rounds: int, **arguments: Any) -> Entry:
+    return Entry(function, [arguments], rounds)
 
 
-def _race(
-    workload: str,
-    folder: Path,
-    repeats: int,
-    loads: Callable[[str], list[str]],
-    names: Sequence[str] = EVERYONE,
-) -> Results:
-    common = {"workload": workload, "folder": folder, "repeats": repeats}
-    return {name: _one(throughput.save_and_load, name=name, loads=loads(name), **common) for name in names}
+def _once(label: str, function: Callable[..., Iterator[Figures]], **arguments: Any) -> Results:
+    return take_turns({label: Entry(function, [arguments], 1, warm_up=False)})
+
+
+def _racer(name: str, workload: str, folder: Path, rounds: int, loads: Sequence[str] = ("load",)) -> Entry:
+    return _entry(throughput.save_and_load, rounds, name=name, workload=workload, folder=folder, loads=loads)
 
 
 def llm(s: Setting) -> Results:
     extra = {"bare": [], "orbax": ["reshard", "jaxckpt load"], "uncompressed": ["reshard", "jaxckpt load"]}
-    return _race("llm", s.ram, s.repeats, lambda name: ["load", *extra.get(name, ["reshard"])])
+    loads = {name: ["load", *extra.get(name, ["reshard"])] for name in EVERYONE}
+    return take_turns({name: _racer(name, "llm", s.ram, s.repeats, loads[name]) for name in EVERYONE})
 
 
 def llm_disk(s: Setting) -> Results:
-    return _race("llm", s.disk, s.repeats, lambda _: ["cold load"])
+    return take_turns({name: _racer(name, "llm", s.disk, s.repeats, ["cold load"]) for name in EVERYONE})
 
 
 def many(s: Setting) -> Results:
     # These rounds are short, and so noisy, that the quick contenders get more of them.
-    quick = _race("many", s.ram, 5 * s.repeats, lambda _: ["load"], ("safetensors", *OURS))
-    return quick | _race("many", s.ram, s.repeats, lambda _: ["load"], ["orbax"])
+    rounds = {"orbax": s.repeats} | dict.fromkeys(("safetensors", *OURS), 3 * s.repeats)
+    return take_turns({name: _racer(name, "many", s.ram, count) for name, count in rounds.items()})
 
 
 def gpt2(s: Setting) -> Results:
-    results = _race("gpt2", s.ram, s.repeats, lambda _: ["load"])
-    return results | {
-        "other devices": _one(throughput.real_weights, folder=s.ram / "real", repeats=s.repeats)
-    }
+    elsewhere = {"other devices": _entry(throughput.real_weights, s.repeats, folder=s.ram / "real")}
+    return take_turns({name: _racer(name, "gpt2", s.ram, s.repeats) for name in EVERYONE} | elsewhere)
 
 
 def huge(s: Setting) -> Results:
-    return _race("huge", s.ram, s.repeats, lambda _: ["load"])
+    return take_turns({name: _racer(name, "huge", s.ram, s.repeats) for name in EVERYONE})
 
 
 def train(s: Setting) -> Results:
     names = ("orbax", "uncompressed", "native")
-    return {name: _one(training.training_lost, name=name, folder=s.ram, repeats=s.repeats) for name in names}
+    return take_turns({n: _entry(training.training_lost, s.repeats, name=n, folder=s.ram) for n in names})
 
 
 def peaks(s: Setting) -> Results:
-    results = {
-        f"{name} {workload}": _one(
-            memory.peaks, name=name, workload=workload, folder=s.disk / f"{name}-{workload}"
-        )
-        for name in OURS
-        for workload in ("llm", "huge")
-    }
-    return results | {name: _one(memory.drift, name=name, folder=s.ram) for name in OURS}
+    results: Results = {}
+    for name in OURS:
+        for workload in ("llm", "huge"):
+            folder = s.disk / f"{name}-{workload}"
+            results |= _once(f"{name} {workload}", memory.peaks, name=name, workload=workload, folder=folder)
+        results |= _once(name, memory.drift, name=name, folder=s.ram)
+    return results
 
 
 def growth(s: Setting) -> Results:
-    return {
-        workload: _race(workload, s.ram / workload, s.repeats, lambda _: ["load"], ["native"])["native"]
-        for workload in ("many", "many:10", "llm:0.4", "llm:4")
-    }
+    results: Results = {}
+    for pair in (("many", "many:10"), ("llm:0.4", "llm:4")):
+        results |= take_turns({size: _racer("native", size, s.ram / size, s.repeats) for size in pair})
+    return results
 
 
 def plans(s: Setting) -> Results:
-    return {"sharded": _one(scale.plans, replicas=1), "8 replicas": _one(scale.plans, replicas=8)}
+    return _once("sharded", scale.plans, replicas=1) | _once("8 replicas", scale.plans, replicas=8)
 
 
 def inspect(s: Setting) -> Results:
-    return {
-        name: _one(throughput.cold_inspect, name=name, folder=s.ram, repeats=s.repeats)
-        for name in ("orbax", "native")
-    }
+    names = ("orbax", "native")
+    return take_turns({n: _entry(throughput.cold_inspect, s.repeats, name=n, folder=s.ram) for n in names})
 
 
 def hosts(s: Setting) -> Results:
-    results = {}
-    for name in ("orbax", "uncompressed", "native"):
-        print(f"  4 processes {name}", file=sys.stderr)
+    def team(name: str) -> Entry:
         address = f"{servers.HOST}:{servers.free_port()}"
         cluster = {"coordinator_address": address, "coordinator_bind_address": address, "num_processes": 4}
-        call = {"name": name, "workload": "llm", "folder": s.ram, "repeats": s.repeats, "loads": ["load"]}
-        calls = [call | {"cluster": cluster | {"process_id": process}} for process in range(4)]
-        results[name] = isolated(throughput.save_and_load, *calls, devices=2)[0]
-    return results
+        alone = _racer(name, "llm", s.ram, s.repeats)
+        calls = [{**alone.calls[0], "cluster": cluster | {"process_id": process}} for process in range(4)]
+        return alone._replace(calls=calls, devices=2)
+
+    return take_turns({name: team(name) for name in ("orbax", "uncompressed", "native")})
 
 
 def minio(s: Setting) -> Results:
@@ -119,12 +109,13 @@ def minio(s: Setting) -> Results:
     if program is None:
         print("  skipped: MinIO is not installed (`make minio`)", file=sys.stderr)
         return {}
-    call = {"bucket": servers.BUCKET, "served": s.ram / "data" / servers.BUCKET, "repeats": s.repeats}
+    call = {"bucket": servers.BUCKET, "served": s.ram / "data" / servers.BUCKET}
     with (
         servers.running_minio(program, s.ram) as url,
         mock.patch.dict(os.environ, servers.s3_environment(url)),
     ):
-        return {name: _one(bucket.bucket_rates, name=name, **call) for name in ("raw", "jaxckpt")}
+        names = ("raw", "jaxckpt")
+        return take_turns({name: _entry(bucket.bucket_rates, s.repeats, name=name, **call) for name in names})
 
 
 SECTIONS = {

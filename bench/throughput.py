@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,25 +14,23 @@ import jax
 
 from bench import workloads
 from bench.contenders import contender
-from bench.timing import Figures, drop_cache, free_space, medians, settle, timed
+from bench.timing import Figures, drop_cache, free_space, settle, timed
 
 
 def save_and_load(
     name: str,
     workload: str,
     folder: str,
-    repeats: int,
     loads: list[str],
     cluster: dict[str, Any] | None = None,
-) -> Figures:
+) -> Iterator[Figures]:
     """`loads` may have "load", "reshard", "cold load" and "jaxckpt load" (of this contender's files)."""
     if cluster:
         jax.distributed.initialize(**cluster, cluster_detection_method="deactivate")
     Path(folder).mkdir(parents=True, exist_ok=True)
     subject, like, trees = contender(name), workloads.abstract(workload), workloads.fresh(workload)
     room = min(5 * workloads.nbytes(like) // 2 + 2**28, 9 * 2**30) // jax.process_count()
-    rounds = []
-    for turn in range(repeats + 1):
+    for turn in itertools.count():
         path, tree = Path(folder, f"{name}{turn}"), next(trees)
         figures: Figures = {"bytes": workloads.nbytes(like)}
         settle(room)
@@ -61,16 +61,14 @@ def save_and_load(
         _together()
         if jax.process_index() == 0:
             free_space(path)
-        rounds.append(figures)
-    return medians(rounds)
+        yield figures
 
 
-def real_weights(folder: str, repeats: int) -> Figures:
+def real_weights(folder: str) -> Iterator[Figures]:
     """distilgpt2 with Adam moments, saved from every device, and loaded on two and as NumPy."""
     import jaxckpt
 
-    rounds = []
-    for _, tree in zip(range(repeats + 1), workloads.fresh("gpt2")):
+    for tree in workloads.fresh("gpt2"):
         figures: Figures = {}
         settle(2**31)
         with timed(figures, "save"):
@@ -85,8 +83,7 @@ def real_weights(folder: str, repeats: int) -> Figures:
             if workloads.checksums(loaded) != workloads.checksums(tree):
                 raise AssertionError(f"the {kind} is wrong")
             del loaded
-        rounds.append(figures)
-    return medians(rounds)
+        yield figures
 
 
 _LISTINGS = {
@@ -97,15 +94,15 @@ _LISTINGS = {
 }
 
 
-def cold_inspect(name: str, folder: str, repeats: int) -> Figures:
+def cold_inspect(name: str, folder: str) -> Iterator[Figures]:
     """From starting Python to the shape and dtype of every leaf: as a printed table, for jaxckpt."""
     path = Path(folder, name)
     contender(name).save(path, next(workloads.fresh("llm")))()
-    rounds: list[Figures] = [{} for _ in range(repeats + 1)]
-    for figures in rounds:
+    while True:
+        figures: Figures = {}
         with timed(figures, "inspect"):
             subprocess.run([sys.executable, "-c", f"import sys; {_LISTINGS[name]}", path], check=True)
-    return {"inspect": medians(rounds)["inspect"]}
+        yield figures
 
 
 def _together() -> None:

@@ -1,27 +1,24 @@
-"""Clocks, medians, and the processes that measurements run in."""
+"""Clocks, and the state of memory and files that a timing starts from."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import gc
-import importlib
-import json
 import mmap
 import os
-import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from jaxckpt.memory import free_memory
 
 Figures = dict[str, float]
 _SPARE = 2**31
+_TOUCHERS = 4
 
 
 @contextlib.contextmanager
@@ -44,7 +41,10 @@ def settle(nbytes: int) -> None:
         nbytes = max(min(nbytes, free_memory() - _SPARE), 0)
     with mmap.mmap(-1, nbytes + mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
-        memory[:: mmap.PAGESIZE] = bytes(nbytes // mmap.PAGESIZE + 1 + bool(nbytes % mmap.PAGESIZE))
+        with ThreadPoolExecutor(_TOUCHERS) as pool:
+            pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
+            list(pool.map(lambda part: part.fill(0), np.array_split(pages, _TOUCHERS)))
+        del pages
 
 
 def trim() -> None:
@@ -52,9 +52,11 @@ def trim() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def medians(rounds: Sequence[Figures]) -> Figures:
-    """The first round is a warm-up."""
-    return {name: statistics.median(figures[name] for figures in rounds[1:]) for name in rounds[-1]}
+def trim_if_short() -> None:
+    """Between rounds, leave room for the next contender. Otherwise each keeps its heap, as in training."""
+    if free_memory() < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2:
+        gc.collect()
+        trim()
 
 
 def free_space(folder: Path) -> None:
@@ -71,30 +73,3 @@ def drop_cache(folder: Path) -> None:
             os.fsync(descriptor)
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             os.close(descriptor)
-
-
-def isolated(function: Callable[..., Figures], *calls: dict[str, Any], devices: int = 8) -> list[Figures]:
-    """Run `function` once for each set of arguments, all at the same time, each in a process of its own."""
-    environment = {"JAX_NUM_CPU_DEVICES": str(devices), **os.environ}
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        running = []
-        for number, arguments in enumerate(calls):
-            out = Path(scratch, str(number))
-            log = stack.enter_context(out.with_suffix(".log").open("w"))
-            call = json.dumps([function.__module__, function.__name__, arguments, str(out)], default=str)
-            process = subprocess.Popen(
-                [sys.executable, "-m", __name__, call], env=environment, stdout=log, stderr=log
-            )
-            stack.callback(process.kill)
-            running.append((process, out))
-        for process, out in running:
-            if process.wait():
-                raise RuntimeError(
-                    f"{function.__name__}{calls} failed:\n{out.with_suffix('.log').read_text()[-4000:]}"
-                )
-        return [json.loads(out.read_text()) for _, out in running]
-
-
-if __name__ == "__main__":
-    module, name, arguments, out = json.loads(sys.argv[1])
-    Path(out).write_text(json.dumps(getattr(importlib.import_module(module), name)(**arguments)))

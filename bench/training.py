@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 
 from bench import workloads
 from bench.contenders import contender
-from bench.timing import Figures, medians, settle, timed
+from bench.timing import Figures, settle, timed
 
 _STEPS = 6
 
@@ -30,11 +32,10 @@ def _adam(state: workloads.Tree) -> workloads.Tree:
     return {"params": params, "mu": mu, "nu": nu}
 
 
-def training_lost(name: str, folder: str, repeats: int) -> Figures:
+def training_lost(name: str, folder: str) -> Iterator[Figures]:
     subject, state = contender(name), next(workloads.fresh("llm"))
     step = jax.jit(_adam, donate_argnums=0, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, state))
-    rounds = []
-    for turn in range(repeats + 1):
+    for turn in itertools.count():
         figures: Figures = {}
         path = Path(folder, f"{name}{turn}")
         for kind in ("alone", "with a save"):
@@ -45,5 +46,4 @@ def training_lost(name: str, folder: str, repeats: int) -> Figures:
                     state = jax.block_until_ready(step(state))
                 wait()
         shutil.rmtree(path)
-        rounds.append({"lost": figures["with a save"] - figures["alone"], "loop": figures["alone"]})
-    return medians(rounds)
+        yield {"lost": figures["with a save"] - figures["alone"], "loop": figures["alone"]}
