@@ -51,6 +51,7 @@ def match(
     resize: str | Iterable[str] | None = None,
     plain: bool = False,
     process: tuple[int, int] = (0, 1),
+    weak_from_like: bool = False,  # for a format that does not record weak types
 ) -> Match:
     """Match the description `root` with `like`, or with itself if `like` is None. Raises MismatchError."""
     if like is None and (cast or resize):
@@ -99,6 +100,8 @@ def match(
         raise mismatch(where, differences, agreed, given, advice)
     # The job lingers in reference cycles, which must not keep `like`'s arrays in device memory.
     wanted, job.wanted, job.unfilled, job.subtrees = job.wanted, [], [], {}
+    if weak_from_like:
+        wanted = [_weakened(leaf) if getattr(leaf.like, "weak_type", False) else leaf for leaf in wanted]
     return Match(wanted, functools.partial(filled, form.root))
 
 
@@ -300,6 +303,10 @@ class _Matching:
             lines = "\n".join(listed(allowed))
             logging.getLogger("jaxckpt").warning("%s is loaded in part. Left out:\n%s", self.where, lines)
         return differences
+
+
+def _weakened(leaf: Wanted) -> Wanted:
+    return leaf._replace(info=leaf.info._replace(weak=True))
 
 
 def _takes_subtree(slot: Slot) -> bool:

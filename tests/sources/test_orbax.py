@@ -12,7 +12,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from orbax.checkpoint import v1
@@ -164,6 +164,22 @@ def test_nnx_state_converts_with_or_without_its_value_level(tmp_path):
         jaxckpt.load(tmp_path / "kept", pure)
     jaxckpt.save(tmp_path / "ours", make(0))
     assert main(["diff", str(tmp_path / "dropped"), str(tmp_path / "ours")]) == 0
+
+
+@pytest.mark.parametrize("abstract", [False, True])
+def test_weak_types_come_from_like_where_the_format_has_none(tmp_path, abstract):
+    tree = {"step": jnp.asarray(3), "rate": jnp.full(2, 0.5), "count": jnp.int32(3)}
+    like = jax.eval_shape(lambda: tree) if abstract else tree
+    (tmp_path / "flax").write_bytes(serialization.to_bytes(tree))
+    traces = []
+    step = jax.jit(lambda tree: traces.append(1))
+    step(tree)
+    for path in (save(tmp_path / "orbax", tree), tmp_path / "flax"):
+        step(loaded := jaxckpt.load(path, like))
+        assert len(traces) == 1 and loaded["step"] == 3
+
+    jaxckpt.save(tmp_path / "own", tree | {"step": jnp.int32(3)})
+    assert not jaxckpt.load(tmp_path / "own", like)["step"].weak_type
 
 
 def test_like_to_select_and_rename_apply(state, tmp_path):
