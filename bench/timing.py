@@ -40,7 +40,8 @@ def settle(nbytes: int) -> None:
         trim()
         nbytes = max(min(nbytes, free_memory() - _SPARE), 0)
     with mmap.mmap(-1, nbytes + mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        # Small pages, such as a RAM disk's, come first from fragments that no huge page would touch.
+        memory.madvise(mmap.MADV_HUGEPAGE, nbytes // 4 // mmap.PAGESIZE * mmap.PAGESIZE)
         with ThreadPoolExecutor(_TOUCHERS) as pool:
             pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
             list(pool.map(lambda part: part.fill(0), np.array_split(pages, _TOUCHERS)))

@@ -19,7 +19,6 @@ from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, revived
 from jaxckpt.options import Options, or_default
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
-from jaxckpt.sources.own import OwnSource
 from jaxckpt.text import printable
 
 _TEXT_ROWS, _HTML_ROWS = 100, 1000
@@ -106,7 +105,7 @@ def inspect(path: str | os.PathLike[str], *, options: Options | None = None) -> 
 
 
 def summarize(source: Source) -> Checkpoint:
-    arrays = source.outlines if isinstance(source, OwnSource) else source.arrays
+    arrays = source.outlines
     return Checkpoint(
         path=source.url,
         format=source.format,

@@ -23,7 +23,6 @@ from jaxckpt.saving.contents import chunk_target
 from jaxckpt.storage.base import Bytes, Queue, Store, Write
 from jaxckpt.streaming import Allowance, stream
 from jaxckpt.text import printable
-from jaxckpt.workers import Workers, usable_cores
 
 _log = logging.getLogger("jaxckpt")
 
@@ -80,16 +79,16 @@ def write_zarr(taken: Taken, store: Store, options: Options) -> None:
 
 def _write_chunks(files: Sequence[_File], feed: Feed, queue: Queue, options: Options) -> None:
     compressed = options.compression is not None
-    threads = options.threads or min(usable_cores(), 32)
 
     def raw(file: _File) -> Bytes:
         value = feed.take(file.position)
         return encoding.raw(value, file.shape, value.dtype)
 
-    with contextlib.closing(Workers(threads if compressed else 0)) as compressors:
+    with contextlib.ExitStack() as threads:
+        compressors = encoding.start_compressors(options, threads)
 
         def start(batch: list[_File]) -> Callable[[], None]:
-            parts = encoding.stored([*map(raw, batch)], compressors if compressed else None)
+            parts = encoding.stored([*map(raw, batch)], compressors)
             pending = queue.write([Write(file.key, [part]) for file, part in zip(batch, parts)])
 
             def finish() -> None:

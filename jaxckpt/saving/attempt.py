@@ -19,6 +19,7 @@ from jaxckpt.options import Options
 from jaxckpt.saving import snapshot
 from jaxckpt.saving.agreement import check_agreement
 from jaxckpt.saving.contents import Contents
+from jaxckpt.saving.encoding import start_compressors
 from jaxckpt.saving.escort import NO_ESCORT, Escort
 from jaxckpt.saving.headway import Headway
 from jaxckpt.saving.merge import merge, own_report
@@ -28,7 +29,6 @@ from jaxckpt.sources.names import format_of
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store, Write, is_local
 from jaxckpt.text import printable
-from jaxckpt.workers import Workers, usable_cores
 
 _STEP_MANIFEST = re.compile(rf"[0-9]+/{re.escape(layout.MANIFEST)}")
 
@@ -50,10 +50,7 @@ class Attempt:
         self._queue = self._threads.enter_context(contextlib.closing(store.queue()))
         self._headway = Headway(self._queue)
         team.moved = self._headway.moved
-        self._compressors = None
-        if options.compression:
-            workers = Workers(options.threads or min(usable_cores(), 32))
-            self._compressors = self._threads.enter_context(contextlib.closing(workers))
+        self._compressors = start_compressors(options, self._threads)
         self.turn = Turn(store.url)
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.format import compression
+from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
 from jaxckpt.storage.base import Bytes
-from jaxckpt.workers import Workers
+from jaxckpt.workers import Workers, usable_cores
 
 
 def raw(value: npt.NDArray[Any], chunk_shape: Shape, dtype: np.dtype[Any]) -> Bytes:
@@ -23,6 +25,13 @@ def raw(value: npt.NDArray[Any], chunk_shape: Shape, dtype: np.dtype[Any]) -> By
     elif not (value.flags.c_contiguous and value.dtype.isnative):
         value = np.ascontiguousarray(value, dtype)
     return value.reshape(-1).view(np.uint8)
+
+
+def start_compressors(options: Options, threads: contextlib.ExitStack) -> Workers | None:
+    """Compressors that end with `threads`, if `options` asks for compression."""
+    if options.compression is None:
+        return None
+    return threads.enter_context(contextlib.closing(Workers(options.threads or min(usable_cores(), 32))))
 
 
 def stored(chunks: Sequence[Bytes], compressors: Workers | None) -> Sequence[Bytes | bytes]:

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import Node
-from jaxckpt.plan.boxes import Box
+from jaxckpt.plan.boxes import Box, Shape
 from jaxckpt.storage.base import Pending
 
 
@@ -61,6 +61,10 @@ class Source(Protocol):
     def arrays(self) -> Sequence[ArrayInfo]: ...
 
     @property
+    def outlines(self) -> Sequence[ArrayInfo]:
+        """`arrays`, but it may have stand-ins for the dtypes that would take an import."""
+
+    @property
     def metadata(self) -> Any:
         """What the user stored beside the tree, or None."""
 
@@ -71,7 +75,29 @@ class Source(Protocol):
     def check_backed(self, arrays: Sequence[tuple[int, str]]) -> None:
         """Before these (array, leaf path) are allocated, raise unless storage holds enough bytes."""
 
+    def check_largest(self) -> None:
+        """After memory has run out: raise if the cause is a size that `check_backed` let pass."""
+
+    def chunking(self, array: int) -> tuple[Shape, bool] | None:
+        """The shape of its stored chunks and whether each is read whole, or None to suggest nothing."""
+
     def reader(self) -> Reader: ...
 
     def damage(self, advance: Callable[[int], None]) -> list[str]:
         """Read everything, calling `advance` with the array bytes done. One line for each fault found."""
+
+
+class SourceDefaults:
+    """The parts of `Source` that only spare work or sharpen an error, left undone."""
+
+    arrays: Sequence[ArrayInfo]
+
+    @property
+    def outlines(self) -> Sequence[ArrayInfo]:
+        return self.arrays
+
+    def check_largest(self) -> None:
+        pass
+
+    def chunking(self, array: int) -> tuple[Shape, bool] | None:
+        return None

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
-from jaxckpt.format.layout import MANIFEST, attempt_of_folder
+from jaxckpt.format.layout import MANIFEST, ZARR_JSON, attempt_of_folder
 from jaxckpt.options import Options
 from jaxckpt.sources import names as known
 from jaxckpt.sources.base import Source
@@ -112,6 +112,11 @@ def _why_none(store: Store, names: Sequence[str], options: Options) -> Checkpoin
         child, slash, below = name.partition("/")
         if not child.startswith("."):
             children.setdefault(child + slash, []).append(below)
+    if ZARR_JSON in names:
+        return CheckpointNotFoundError(
+            f"{_at(store)} is plain Zarr, which jaxckpt writes for other programs and does not read.\n"
+            'Open it in Python with zarr.open(path, mode="r"), or use the checkpoint that it was made from.'
+        )
     if any(attempt_of_folder(child) for child in children if child.endswith("/")):
         return _unfinished(store, f"it has data but no {MANIFEST}")
     if any(map(known.is_safetensors_shard, children)):

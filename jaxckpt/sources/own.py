@@ -79,6 +79,9 @@ class OwnSource:
         """`arrays`, with stand-ins for the dtypes that would take an import."""
         return [record.info for record in self.manifest.arrays]
 
+    def chunking(self, array: int) -> tuple[Shape, bool]:
+        return self.manifest.arrays[array].chunk_shape, self.manifest.compressed
+
     def stored(self, array: int) -> StoredArray:
         manifest = self.manifest
         info, chunk_shape, zarr = manifest.arrays[array]

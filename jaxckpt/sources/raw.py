@@ -12,13 +12,13 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import Node
 from jaxckpt.format.paths import array_paths
 from jaxckpt.options import Options
-from jaxckpt.sources.base import Reader
+from jaxckpt.sources.base import Reader, SourceDefaults
 from jaxckpt.sources.chunked import ChunkReader, Extent, StoredArray
 from jaxckpt.storage.base import Read, Store
 
 
 @dataclass(frozen=True)
-class RawSource:
+class RawSource(SourceDefaults):
     format: str
     store: Store
     options: Options

@@ -21,7 +21,6 @@ from jaxckpt.format.paths import leaves
 from jaxckpt.plan.boxes import Shape, cell_box, cells, grid_shape, intersect, whole, within
 from jaxckpt.plan.chunks import chunk_shape
 from jaxckpt.sources.base import Fill, Reader, Source
-from jaxckpt.sources.own import OwnSource
 from jaxckpt.storage.base import Bytes
 
 _CHUNK_BYTES = 4 * 2**20  # the most that a small slice has to read
@@ -170,7 +169,7 @@ class View(Store):
 def _chunk_shape(source: Source, position: int) -> Shape:
     """Parts of the stored chunks, unless those have to be decompressed whole."""
     shape, dtype = source.arrays[position][:2]
-    if not isinstance(source, OwnSource):
+    if (chunking := source.chunking(position)) is None:
         return chunk_shape(shape, shape, dtype.itemsize)
-    stored = source.manifest.arrays[position].chunk_shape
-    return stored if source.manifest.compressed else chunk_shape(shape, stored, dtype.itemsize, _CHUNK_BYTES)
+    stored, read_whole = chunking
+    return stored if read_whole else chunk_shape(shape, stored, dtype.itemsize, _CHUNK_BYTES)

@@ -15,7 +15,7 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import array_paths
 from jaxckpt.options import Options
-from jaxckpt.sources.base import Reader, Source
+from jaxckpt.sources.base import Reader, Source, SourceDefaults
 from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, is_orbax_temporary
 from jaxckpt.sources.orbax import ocdbt
 from jaxckpt.sources.orbax.backing import Backing, check_backed
@@ -43,7 +43,7 @@ _TREE_FILES = (ORBAX_TREE, ORBAX_AGGREGATE, ocdbt.MANIFEST, "_sharding")
 
 
 @dataclass(frozen=True)
-class OrbaxSource:
+class OrbaxSource(SourceDefaults):
     store: Store
     options: Options
     root: Node
