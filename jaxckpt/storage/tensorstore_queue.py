@@ -17,6 +17,7 @@ from jaxckpt.options import Options
 from jaxckpt.storage.base import Bytes, Pending, Read, Store, Write, damaged
 from jaxckpt.storage.driver import Driver
 from jaxckpt.storage.scatter import Piece, Request, plan_requests, scatter
+from jaxckpt.streaming import Allowance
 from jaxckpt.workers import Workers
 
 T = TypeVar("T")
@@ -30,7 +31,8 @@ class TensorstoreQueue:
         self._store = store
         self._driver = driver
         self._counting = threading.Lock()
-        self._room = _Room(memory.window(options))
+        self._window = memory.window(options)
+        self._held, self._turn = Allowance(), threading.Lock()
         self._closed = False
         self._workers = Workers(driver.threads)
 
@@ -49,7 +51,7 @@ class TensorstoreQueue:
 
     def read(self, jobs: Sequence[Read]) -> Pending[None]:
         # Under a tight limit, smaller requests keep several in flight.
-        size = min(self._driver.request_size, self._room.size // 8)
+        size = min(self._driver.request_size, self._window // 8)
         requests = plan_requests(jobs, size, self._driver.gap)
         # A reply is held twice: by tensorstore, and as `bytes`.
         return self._start(self._fetch, [(2 * (each.stop - each.start), each) for each in requests], None)
@@ -70,7 +72,7 @@ class TensorstoreQueue:
     def _drain(self, batch: _Batch[Any], function: Callable[[Any], None]) -> None:
         while task := batch.take():
             try:
-                with self._room.holding(task[0]):
+                with self._holding(task[0]):
                     if self._closed:
                         raise CancelledError
                     if not batch.failed:
@@ -79,6 +81,16 @@ class TensorstoreQueue:
                 batch.fail(error)
             del task  # whoever waits may free the buffers as soon as the batch is done
             batch.finish()
+
+    @contextlib.contextmanager
+    def _holding(self, nbytes: int) -> Iterator[None]:
+        """Admit requests in turn while their bytes fit the window, with room for the passing copy of one."""
+        with self._turn:
+            self._held.take(nbytes, self._window - nbytes)
+        try:
+            yield
+        finally:
+            self._held.give(nbytes)
 
     def _fetch(self, request: Request) -> None:
         key, start, stop, pieces = request
@@ -163,28 +175,3 @@ class _Batch(Generic[T]):
 
     def _done(self) -> bool:
         return not self._waiting and not self._running
-
-
-class _Room:
-    """Admits requests in turn while their bytes fit in `size`, with room for the passing copy of one.
-
-    A request that cannot fit goes alone.
-    """
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._used = 0
-        self._turn = threading.Lock()
-        self._freed = threading.Condition()
-
-    @contextlib.contextmanager
-    def holding(self, nbytes: int) -> Iterator[None]:
-        with self._turn, self._freed:
-            self._freed.wait_for(lambda: not self._used or self._used + 2 * nbytes <= self.size)
-            self._used += nbytes
-        try:
-            yield
-        finally:
-            with self._freed:
-                self._used -= nbytes
-                self._freed.notify()
