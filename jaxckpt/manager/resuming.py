@@ -70,6 +70,12 @@ def resume(store: Store, load: Callable[[str], Any], fallback: bool, options: Op
 
 def first_state(store: Store, like: Any, init: Callable[[], Any] | None) -> Any:
     """What a run with no steps starts from."""
+    if (name := run.misnamed_step(store)) is not None:
+        _log.warning(
+            "%s has no steps, so a new run starts, though %s in it is a checkpoint. To go on from that, "
+            "pass its path to jaxckpt.load, or convert it to a folder that is named by its step alone.",
+            printable(store.url), printable(name),
+        )  # fmt: skip
     if init is not None:
         return init()
     with contextlib.suppress(UnsupportedTypeError):  # which is for `save` or `load` to raise

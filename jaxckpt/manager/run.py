@@ -13,7 +13,15 @@ from jaxckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.format.manifest import attempt_of
 from jaxckpt.manager.metrics import decode_metrics
-from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, format_of, step_of
+from jaxckpt.sources.names import (
+    ORBAX_STEP,
+    ORBAX_SUCCESS,
+    ORBAX_TREE,
+    format_of,
+    is_orbax_temporary,
+    step_of,
+)
+from jaxckpt.sources.untrusted import HEAD_BYTES, file_kind
 from jaxckpt.storage.base import Store, is_local
 from jaxckpt.text import printable
 
@@ -24,6 +32,8 @@ UNFINISHED_STAGED = f"{UNFINISHED}.tmp"
 
 _METRICS = re.compile(rf"metrics-({layout.ATTEMPT.pattern})\.(?:json|[0-9a-f]+\.tmp)")
 _FLAX_FILE = re.compile(r"checkpoint_[0-9]+")
+_NUMBERED = re.compile(r"(?!\.).*[0-9](?:/|\.msgpack|\.safetensors)?")
+_MOST_PROBED = 32
 _ORBAX_METRICS = "metrics/metrics"
 _LARGEST_JSON = 2**24
 
@@ -150,6 +160,27 @@ def look(store: Store, number: int, name: str | None = None, names: Sequence[str
     files = [n for n in names if (found_file := _METRICS.fullmatch(n)) and found_file[1] != alive]
     leftovers = Leftovers([attempt for attempt in attempts if attempt != alive], files, marked)
     return Folder(number, name, step, leftovers if ours else Leftovers())
+
+
+def misnamed_step(store: Store) -> str | None:
+    """In a run with no steps, a checkpoint numbered in another way, such as "ckpt_400" or "400/params"."""
+    with contextlib.suppress(StorageError):
+        names = [n for n in store.list(depth=1) or () if _NUMBERED.fullmatch(n) and not is_orbax_temporary(n)]
+        for name in sorted(names, key=lambda name: (len(name), name), reverse=True)[:_MOST_PROBED]:
+            if found := _checkpoint_in(store, name):
+                return found
+    return None
+
+
+def _checkpoint_in(store: Store, entry: str) -> str | None:
+    if entry == (name := entry.rstrip("/")):
+        kind = file_kind(store.read(name, 0, HEAD_BYTES) or b"")
+        return name if kind in ("msgpack", "safetensors") else None
+    names = store.list(name, 2) or ()
+    if found := format_of(names):
+        return name if found != "orbax" or step_of(name) is None else None  # or Orbax has yet to commit it
+    inner = (n.partition("/") for n in names if not is_orbax_temporary(n))
+    return next((entry + item for item, _, file in inner if file in (layout.MANIFEST, ORBAX_STEP)), None)
 
 
 def read_metrics(store: Store, step: Step) -> dict[str, float]:

@@ -50,6 +50,24 @@ def test_a_new_run_warns_only_if_it_returns_abstract_leaves(tmp_path, caplog):
         assert manager.resume(abstract) == (abstract, None) and "pass init=" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["step_3", "3/params", "ckpt_3", "model3.msgpack", "checkpoint_3.0"])
+def test_a_new_run_warns_of_checkpoints_that_are_numbered_in_another_way(tmp_path, caplog, name):
+    from flax import serialization
+
+    jaxckpt.save(tmp_path / "pretrained", tree(1))
+    shutil.copytree(tmp_path / "pretrained", tmp_path / "step_2.orbax-checkpoint-tmp-0")
+    (tmp_path / "events.out.tfevents.1.0").write_bytes(b"\x18" + bytes(40))
+    (tmp_path / "samples_1").mkdir()
+    manager = CheckpointManager(tmp_path)
+    assert manager.resume("like") == ("like", None) and not caplog.text
+    if name in ("step_3", "3/params"):
+        jaxckpt.save(tmp_path / name, tree(3))
+    else:
+        (tmp_path / name).write_bytes(serialization.to_bytes({"w": np.ones(2)}))
+    assert manager.resume("like") == ("like", None)
+    assert f"a new run starts, though {name} in it is a checkpoint" in caplog.text
+
+
 def test_init_must_be_a_function_even_when_it_is_not_needed(tmp_path):
     with pytest.raises(TypeError, match="init must be a function"):
         fill(tmp_path, [1]).resume(tree(0), init=tree(0))
