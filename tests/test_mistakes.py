@@ -78,3 +78,27 @@ def test_arguments_of_load_that_would_do_something_else(tmp_path):
         jaxckpt.load(tmp_path, dict)
     with pytest.raises(ValueError, match="cannot run inside `jit`"):
         jax.eval_shape(lambda: jaxckpt.load(tmp_path))
+
+
+def test_a_bare_array_that_eval_shape_hides_is_explained(tmp_path):
+    from flax import nnx
+
+    class Model(nnx.Module):
+        def __init__(self, wrap=lambda array: array):
+            self.w = nnx.Param(jnp.ones(2))
+            self.table = wrap(jnp.arange(2))
+            self.masks = nnx.List([wrap(jnp.ones(2))])
+
+    jaxckpt.save(tmp_path, {"model": Model()})
+    with pytest.raises(jaxckpt.MismatchError, match=r"no place for model/table, model/masks/0\. .*nnx\.data"):
+        jaxckpt.load(tmp_path, {"model": nnx.eval_shape(Model)})
+    loaded = jaxckpt.load(tmp_path, {"model": nnx.eval_shape(lambda: Model(nnx.data))})
+    assert loaded["model"].table.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("to", [None, "numpy"])
+def test_a_transform_of_everything_does_not_ruin_a_key(tmp_path, to):
+    jaxckpt.save(tmp_path, {"w": jnp.ones((3, 2)), "rng": jax.random.split(jax.random.key(0), 3)})
+    assert jaxckpt.load(tmp_path, to=to, transform={"**": lambda x: x[0]})["w"].shape == (2,)
+    with pytest.raises(jaxckpt.MismatchError, match=r"turned the PRNG key rng into bfloat16\[3, 2\]"):
+        jaxckpt.load(tmp_path, to=to, transform={"**": lambda x: x.astype(jnp.bfloat16)})

@@ -146,6 +146,12 @@ def converter(
                     f"{where}: `transform` returned {type(result).__name__} for {shown(path)}, not an array."
                 )
         if like is None:
+            if info.key_impl and (value.dtype, value.shape[-1:]) != (info.dtype, info.shape[-1:]):
+                raise MismatchError(
+                    f"{where}: `transform` turned the PRNG key {shown(path)} into "
+                    f"{array_text(value.dtype, value.shape)}, which is no key's data. "
+                    "Narrow the glob, or return uint32 arrays as they are."
+                )
             return value
         found = info._replace(
             shape=value.shape,

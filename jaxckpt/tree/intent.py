@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,24 +36,46 @@ def other_argument(like: Any, root: Mould | Slot) -> list[str]:
 
 def left_blank(root: Mould | Slot, surplus: Sequence[str]) -> list[str]:
     """Advice for a `like` that has None, `{}` or `[]` where something was saved."""
-    blanks = dict.fromkeys(_blanks(root, "", set()))
+    blanks: dict[str, None] = {}
+    for path, node in _moulds(root, "", set()):
+        if node.container.kind == "dict":  # a None in a module, such as an absent bias, is meant
+            for text, child in zip(node.texts, node.children):
+                value = child.value if isinstance(child, Slot) else child.original
+                if value is None or (type(value) in (dict, list) and not value):
+                    blanks[joined(path, text)] = None
     paths = list(dict.fromkeys(blank for path in surplus if (blank := enclosing(path, blanks))))
-    if not paths:
+    return [f"To load {_some(paths)} as saved, put `...` there in `like`."] if paths else []
+
+
+def left_traced(root: Mould | Slot, surplus: Sequence[str]) -> list[str]:
+    """Advice for an abstract NNX module with a bare array, which Flax takes for static while it is traced."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:
         return []
-    names = ", ".join(map(shown, paths[:3])) + (f" and {len(paths) - 3} more" if paths[3:] else "")
-    return [f"To load {names} as saved, put `...` there in `like`."]
+    traced = {
+        joined(path, name)
+        for path, node in _moulds(root, "", set())
+        if isinstance(node.original, nnx.Pytree)
+        for name, value in vars(node.original).items()
+        if isinstance(value, sys.modules["jax"].core.Tracer)
+    }
+    if not (paths := [path for path in surplus if path in traced]):
+        return []
+    return [
+        f"Under `eval_shape`, Flax takes a bare array for static, so `like` has no place for {_some(paths)}. "
+        "Wrap it in `nnx.data(...)` in the module, or load into a live module."
+    ]
 
 
-def _blanks(node: Mould | Slot, path: str, seen: set[Mould]) -> Iterator[str]:
-    """Only a dict's items count: a None in a module, such as an absent bias, is meant."""
-    if isinstance(node, Slot) or node in seen:
-        return
-    seen.add(node)
-    for text, child in zip(node.texts, node.children):
-        value = child.value if isinstance(child, Slot) else child.original
-        if node.container.kind == "dict" and (value is None or (type(value) in (dict, list) and not value)):
-            yield joined(path, text)
-        yield from _blanks(child, joined(path, text), seen)
+def _moulds(node: Mould | Slot, path: str, seen: set[Mould]) -> Iterator[tuple[str, Mould]]:
+    if isinstance(node, Mould) and node not in seen:
+        seen.add(node)
+        yield path, node
+        for text, child in zip(node.texts, node.children):
+            yield from _moulds(child, joined(path, text), seen)
+
+
+def _some(paths: Sequence[str]) -> str:
+    return ", ".join(map(shown, paths[:3])) + (f" and {len(paths) - 3} more" if paths[3:] else "")
 
 
 def _literal(value: Any) -> str:

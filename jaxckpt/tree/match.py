@@ -96,7 +96,8 @@ def match(
         agreed = job.claimed.keys() - {difference.path for difference in differences}
         given = [pattern.text for pattern in (*chosen.included, *chosen.excluded)] if chosen else []
         advice = [] if job.claimed else intent.other_argument(like, form.root)
-        advice += intent.left_blank(form.root, [d.path for d in differences if d.text == SURPLUS])
+        surplus = [difference.path for difference in differences if difference.text == SURPLUS]
+        advice += intent.left_blank(form.root, surplus) + intent.left_traced(form.root, surplus)
         raise mismatch(where, differences, agreed, given, advice)
     # The job lingers in reference cycles, which must not keep `like`'s arrays in device memory.
     wanted, job.wanted, job.unfilled, job.subtrees = job.wanted, [], [], {}
