@@ -19,6 +19,7 @@ from jaxckpt.memory import free_memory
 Figures = dict[str, float]
 _SPARE = 2**31
 _TOUCHERS = 4
+_REPORTING_SECONDS = 2.5  # Linux reports free pages to the host two seconds after the first is freed
 
 
 @contextlib.contextmanager
@@ -39,6 +40,7 @@ def settle(nbytes: int) -> None:
     if free_memory() < nbytes + _SPARE:
         trim()
         nbytes = max(min(nbytes, free_memory() - _SPARE), 0)
+    began = time.monotonic()
     with mmap.mmap(-1, nbytes + mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
         # Small pages, such as a RAM disk's, come first from fragments that no huge page would touch.
         memory.madvise(mmap.MADV_HUGEPAGE, nbytes // 4 // mmap.PAGESIZE * mmap.PAGESIZE)
@@ -46,6 +48,8 @@ def settle(nbytes: int) -> None:
             pages = np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE]
             list(pool.map(lambda part: part.fill(0), np.array_split(pages, _TOUCHERS)))
         del pages
+        if nbytes > _SPARE:  # let a report that is due go by, so that the next does not come at once
+            time.sleep(max(began + _REPORTING_SECONDS - time.monotonic(), 0))
 
 
 def trim() -> None:
