@@ -15,17 +15,12 @@ from jaxckpt.text import printable
 
 _REMOTE = ("s3", "gs", "http", "https")
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
-_MANGLED = re.compile(rf"({'|'.join(_REMOTE)}):[/\\](?!/)", re.IGNORECASE)
+_MANGLED = re.compile(rf"[/\\]({'|'.join(_REMOTE)}):[/\\]", re.IGNORECASE)
 
 
 def open_store(path: str | os.PathLike[str], options: Options) -> Store:
     """The store at `path`, which need not exist. The storage is not touched."""
     text = _text(path)
-    if mangled := _MANGLED.match(text):
-        raise ValueError(
-            f"The path starts with {mangled[0]}, which is what pathlib.Path makes of {mangled[1]}://. "
-            "Pass a URL as a str, or put ./ before the name of a local folder."
-        )
     url = _URL.fullmatch(text)
     if url is None:
         return _local(os.path.expanduser(text), options)
@@ -64,6 +59,13 @@ def _path_of_file_url(rest: str) -> str:
 
 
 def _local(path: str, options: Options) -> Store:
+    path = _absolute(path)
+    if mangled := _MANGLED.search(path):  # or a run meant for a bucket would be lost with its machine
+        raise ValueError(
+            f"{printable(path)} is a local path, but looks like what pathlib.Path or os.path.abspath makes "
+            f"of {mangled[1]}://.\nPass a URL as a str, unchanged. "
+            f'If a folder really is named "{mangled[1]}:", rename it or go through a link to it.'
+        )
     engine = "tensorstore"
     if options.engine != "tensorstore":
         from jaxckpt.storage.native import available
@@ -75,7 +77,7 @@ def _local(path: str, options: Options) -> Store:
                 "The native engine is not built. "
                 'Install a C compiler and reinstall jaxckpt, or use engine="auto".'
             )
-    return LocalStore(_absolute(path), engine, options)
+    return LocalStore(path, engine, options)
 
 
 def _absolute(path: str) -> str:

@@ -50,6 +50,8 @@ def test_a_url_shows_no_credentials():
         ("a\0b", {}, "null"),
         ("ftp://localhost/x", {}, "does not know ftp://"),
         (Path("s3://bucket/x"), {}, "pathlib.Path"),
+        (Path("/runs", "s3://bucket/x"), {}, "abspath makes of s3://"),
+        ("/home/me/gs:/bucket", {}, "abspath makes of gs://"),
         ("file://relative/x", {}, "file:///absolute/path"),
         ("s3:///x", {}, "name of a bucket"),
         ("s3://key:secret@bucket/x", {}, "name of a bucket"),
