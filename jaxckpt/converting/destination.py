@@ -25,7 +25,7 @@ _SUFFIX = re.compile(
 def format_by_name(store: Store) -> str | None:
     """The format that its suffix would make a reader expect, which may be one that is not written."""
     found = _SUFFIX.search(store.url)
-    return found[1] if found else None
+    return found[1].lower() if found else None
 
 
 def require_vacant(store: Store, format: str) -> None:
