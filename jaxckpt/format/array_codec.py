@@ -112,7 +112,7 @@ def decode_arrays(manifest: dict[str, Any]) -> list[ArrayRecord]:
 def _array(entry: Any, specs: list[Spec]) -> ArrayRecord:
     dtype = dtype_or_stand_in(field(entry, "dtype", str))
     if dtype is None:
-        raise ValueError(f"the dtype {entry['dtype'][:40]!r} is unknown to this jaxckpt or ml_dtypes")
+        raise ValueError(f"the dtype {entry['dtype'][:40]!r} is unknown to this jaxckpt")
     shape, chunk_shape = _counts(entry, "shape", 0), _counts(entry, "chunk_shape", 1)
     if len(shape) != len(chunk_shape):
         raise ValueError("`shape` and `chunk_shape` differ in length")

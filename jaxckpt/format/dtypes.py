@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.errors import MismatchError, UnsupportedTypeError
+from jaxckpt.errors import MismatchError
 from jaxckpt.text import printable
 
 STANDARD = (
@@ -51,9 +51,8 @@ def dtype_named(name: str) -> np.dtype[Any] | None:
     if name in EXTENDED:
         import ml_dtypes
 
-        if hasattr(ml_dtypes, name):
-            dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
-            return dtype
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return dtype
     return None
 
 
@@ -70,8 +69,7 @@ def dtype_or_stand_in(name: str) -> np.dtype[Any] | None:
 def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype that a stand-in stands for. Any other is returned as it is."""
     real = dtype_named(dtype.names[0]) if dtype.names else dtype
-    if real is None:
-        raise UnsupportedTypeError(f"This ml_dtypes does not know {dtype_text(dtype)}. Upgrade it.")
+    assert real is not None
     return real
 
 

@@ -39,8 +39,8 @@ class _Extended(zarr.dtype.ZDType[Any, Any], HasItemSize):
 
     @classmethod
     def _from_json_v3(cls, data: Any) -> Self:
-        if data != cls._zarr_v3_name or dtype_named(data) is None:
-            raise _NotThisType(f"{data!r} is not {cls._zarr_v3_name}, or ml_dtypes lacks that")
+        if data != cls._zarr_v3_name:
+            raise _NotThisType(f"{data!r} is not {cls._zarr_v3_name}")
         return cls()
 
     @property
