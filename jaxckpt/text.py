@@ -31,5 +31,11 @@ def counted(count: int, one: str, several: str = "") -> str:
     return f"{count:,} {one if count == 1 else several or one + 's'}"
 
 
+def some(paths: Sequence[str], most: int = 5) -> str:
+    """The first few of `paths`."""
+    more = f" and {len(paths) - most:,} more" if paths[most:] else ""
+    return ", ".join(printable(shortened(path, 200)) or '""' for path in paths[:most]) + more
+
+
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from jaxckpt.errors import CheckpointExistsError, StorageError
 from jaxckpt.format import layout
@@ -98,9 +98,3 @@ def _remove(store: Store, keys: list[str], last: str) -> None:
         store.delete([*sorted(folders, reverse=True), UNFINISHED, "/"])
     except Exception as error:
         _log.warning("Left part of a failed conversion in %s. %s", printable(store.url), error)
-
-
-def some(paths: Sequence[str]) -> str:
-    """The first few of `paths`, for a message."""
-    more = f" and {len(paths) - 5:,} more" if paths[5:] else ""
-    return ", ".join(printable(path[:200]) or '""' for path in paths[:5]) + more

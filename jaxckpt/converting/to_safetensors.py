@@ -23,7 +23,7 @@ from jaxckpt.sources.safetensors import DTYPES, HEADER_BYTES
 from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Bytes, Store
 from jaxckpt.streaming import batched
-from jaxckpt.text import printable, size_text
+from jaxckpt.text import printable, size_text, some
 
 _log = logging.getLogger("jaxckpt")
 FILE_BYTES = 5 * 10**9  # a folder's files are split at this size
@@ -66,7 +66,7 @@ def write_safetensors(taken: Taken, store: Store, options: Options) -> None:
     if others := [leaf.path for leaf in taken.leaves if leaf.path not in written]:
         _log.warning(
             "%s has the leaves that are not arrays or numbers as JSON in its metadata, under %r: %s.",
-            printable(store.url), _NOTES, destination.some(others),
+            printable(store.url), _NOTES, some(others),
         )  # fmt: skip
 
 
@@ -83,12 +83,12 @@ def _flatten(taken: Taken) -> tuple[list[_Tensor], dict[str, str]]:
             rest.append(leaf)
     if unknown := [f"{t.name} ({t.info.dtype})" for t in tensors if t.info.dtype.name not in _CODES]:
         raise UnsupportedTypeError(
-            f"safetensors has no type for {destination.some(unknown)}.\n"
+            f"safetensors has no type for {some(unknown)}.\n"
             'Cast floating-point leaves with dtype=, leave the others out with select="!path", or write Zarr.'
         )
     if unfit := [t.name for t in tensors if t.name == "__metadata__" or not _is_text(t.name)]:
         raise UnsupportedTypeError(
-            f"safetensors does not allow the name {destination.some(unfit)}. Give it another with rename=."
+            f"safetensors does not allow the name {some(unfit)}. Give it another with rename=."
         )
     own: Any = taken.source.metadata
     fits = isinstance(own, Mapping) and all(map(_is_text, [*own, *own.values()]))

@@ -22,7 +22,7 @@ from jaxckpt.saving import encoding
 from jaxckpt.saving.contents import chunk_target
 from jaxckpt.storage.base import Bytes, Queue, Store, Write
 from jaxckpt.streaming import Allowance, stream
-from jaxckpt.text import printable
+from jaxckpt.text import printable, some
 
 _log = logging.getLogger("jaxckpt")
 
@@ -73,7 +73,7 @@ def write_zarr(taken: Taken, store: Store, options: Options) -> None:
         if name in noted:
             _log.warning(
                 "%s lists the leaves that %s in attrs['jaxckpt'][%r]: %s.",
-                printable(store.url), what, name, destination.some(list(noted[name])),
+                printable(store.url), what, name, some(list(noted[name])),
             )  # fmt: skip
 
 

@@ -12,7 +12,7 @@ from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.paths import below, enclosing, joined
 from jaxckpt.format.values import EnumMember, Placeholder, ScalarType
-from jaxckpt.text import array_text, printable, shortened
+from jaxckpt.text import array_text, printable, shortened, some
 
 MISSING = "wanted, but not saved"
 SAVED_NONE = "wanted, but saved as None"
@@ -59,9 +59,8 @@ def names_nothing(
     elif close := [path for path in above if path.endswith("/" + bare)] or _close(bare, above):
         advice = f"Did you mean {_quoted(close[0])}?"
     elif above:
-        advice = (
-            f"The paths start with: {_some(dict.fromkeys(path.partition('/')[0] for path in paths if path))}."
-        )
+        firsts = list(dict.fromkeys(path.partition("/")[0] for path in paths if path))
+        advice = f"The paths start with: {some(firsts, 8)}."
     else:
         advice = "There are none."
     return MismatchError(f"{where}: {_quoted(pattern)} in `{argument}` matches no {what}. {advice}")
@@ -191,7 +190,3 @@ def _globs(texts: Sequence[str]) -> str:
     if len(texts) == 1:
         return _quoted(texts[0])
     return "[" + ", ".join([*map(_quoted, texts[:12]), *["..."] * (len(texts) > 12)]) + "]"
-
-
-def _some(paths: Collection[str]) -> str:
-    return ", ".join([*map(shown, list(paths)[:8]), *["..."] * (len(paths) > 8)])

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxckpt.format.paths import enclosing, joined
-from jaxckpt.text import printable
-from jaxckpt.tree.differences import shown
+from jaxckpt.text import printable, some
 from jaxckpt.tree.moulds import Mould, Slot
 
 _LIKE = "The second argument is `like`, a tree for the result to resemble."
@@ -44,7 +43,7 @@ def left_blank(root: Mould | Slot, surplus: Sequence[str]) -> list[str]:
                 if value is None or (type(value) in (dict, list) and not value):
                     blanks[joined(path, text)] = None
     paths = list(dict.fromkeys(blank for path in surplus if (blank := enclosing(path, blanks))))
-    return [f"To load {_some(paths)} as saved, put `...` there in `like`."] if paths else []
+    return [f"To load {some(paths)} as saved, put `...` there in `like`."] if paths else []
 
 
 def left_traced(root: Mould | Slot, surplus: Sequence[str]) -> list[str]:
@@ -61,7 +60,7 @@ def left_traced(root: Mould | Slot, surplus: Sequence[str]) -> list[str]:
     if not (paths := [path for path in surplus if path in traced]):
         return []
     return [
-        f"Under `eval_shape`, Flax takes a bare array for static, so `like` has no place for {_some(paths)}. "
+        f"Under `eval_shape`, Flax takes a bare array for static, so `like` has no place for {some(paths)}. "
         "Wrap it in `nnx.data(...)` in the module, or load into a live module."
     ]
 
@@ -72,10 +71,6 @@ def _moulds(node: Mould | Slot, path: str, seen: set[Mould]) -> Iterator[tuple[s
         yield path, node
         for text, child in zip(node.texts, node.children):
             yield from _moulds(child, joined(path, text), seen)
-
-
-def _some(paths: Sequence[str]) -> str:
-    return ", ".join(map(shown, paths[:3])) + (f" and {len(paths) - 3} more" if paths[3:] else "")
 
 
 def _literal(value: Any) -> str:
