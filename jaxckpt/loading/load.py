@@ -90,7 +90,7 @@ def load(
             wanted, build = match(
                 source.root, source.arrays, like, where=source.url, to=to, select=select, rename=rename,
                 transform=transform, partial=partial, cast=cast, resize=resize, plain=plain,
-                process=process(settings), weak_from_like=source.format != "jaxckpt",
+                process=process(settings), weak_from_like=not source.records_weak_types,
             )  # fmt: skip
             reading = Reading(source.arrays, wanted, Placement(wanted, rules), memory.window(settings))
         source.check_backed(

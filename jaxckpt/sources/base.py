@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy.typing as npt
 
@@ -72,6 +72,10 @@ class Source(Protocol):
     def checksummed(self) -> bool:
         """Whether the format lets a reader tell damaged array bytes from good ones."""
 
+    @property
+    def records_weak_types(self) -> bool:
+        """Whether an array that is not marked as weak is known not to be."""
+
     def check_backed(self, arrays: Sequence[tuple[int, str]]) -> None:
         """Before these (array, leaf path) are allocated, raise unless storage holds enough bytes."""
 
@@ -88,9 +92,10 @@ class Source(Protocol):
 
 
 class SourceDefaults:
-    """The parts of `Source` that only spare work or sharpen an error, left undone."""
+    """The parts of `Source` that other formats have nothing to say about."""
 
     arrays: Sequence[ArrayInfo]
+    records_weak_types: ClassVar[bool] = False
 
     @property
     def outlines(self) -> Sequence[ArrayInfo]:

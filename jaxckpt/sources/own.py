@@ -57,6 +57,7 @@ class OwnSource:
     manifest: Manifest
     format = "jaxckpt"
     checksummed = True
+    records_weak_types = True
 
     @property
     def url(self) -> str:
