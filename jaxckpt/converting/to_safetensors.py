@@ -42,7 +42,7 @@ class _Tensor(NamedTuple):
 
 def write_safetensors(taken: Taken, store: Store, options: Options) -> None:
     tensors, metadata = _flatten(taken)
-    one_file = store.url.endswith(".safetensors")
+    one_file = destination.format_by_name(store) == "safetensors"
     groups = _split(tensors, store, one_file, options)
     headers = [_header(group, metadata) for group in groups]
     arrays = [tensor.content for group in groups for tensor in group if isinstance(tensor.content, int)]

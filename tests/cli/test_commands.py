@@ -237,6 +237,12 @@ def test_convert_takes_its_format_from_the_suffix_and_passes_its_flags_on(cli):
     assert cli("convert", "c", "copy").code == cli("diff", "c", "copy").code == 0
 
 
+def test_a_suffix_counts_in_any_case(cli):
+    jaxckpt.save("c", {"w": ramp(1)})
+    assert [cli("convert", "c", name).err for name in ("a.SafeTensors", "b.ZARR")] == [""] * 2
+    assert Path("a.SafeTensors").is_file() and Path("b.ZARR/zarr.json").is_file()
+
+
 def test_a_name_that_promises_another_format_takes_a_flag_and_gets_a_warning(cli, caplog):
     jaxckpt.save("c", {"w": ramp(1)})
     assert cli("convert", "c", "out.npz").code == 2 and not Path("out.npz").exists()
