@@ -67,7 +67,7 @@ def save_and_load(
 
 def with_and_without_logs(workload: str, folder: str) -> Iterator[Figures]:
     """The same save with INFO lines going to a file, and with no listener, in alternating order."""
-    from jaxckpt import events, logs
+    from jaxckpt.reporting import events, logs
 
     Path(folder).mkdir(parents=True, exist_ok=True)
     logging.getLogger("jaxckpt").addHandler(logging.FileHandler(Path(folder, "log")))

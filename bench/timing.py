@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxckpt.memory import free_memory
+from jaxckpt.runtime.memory import free_memory
 
 Figures = dict[str, float]
 _SPARE = 2**31

@@ -9,8 +9,6 @@ state = jaxckpt.load("checkpoint")
 import importlib as _importlib
 import typing as _typing
 
-from jaxckpt import events as _events
-from jaxckpt import logs as _logs
 from jaxckpt.errors import (
     CheckpointError,
     CheckpointExistsError,
@@ -22,15 +20,17 @@ from jaxckpt.errors import (
     UnsupportedTypeError,
 )
 from jaxckpt.options import Options
+from jaxckpt.reporting import events as _events
+from jaxckpt.reporting import logs as _logs
 from jaxckpt.version import __version__
 
 _events.everywhere.append(_logs.listen)
 
 # The rest is imported on first use, so that a program that only inspects never waits for JAX.
 _HOMES = {
-    "Checkpoint": "listing",
+    "Checkpoint": "inspecting.listing",
     "CheckpointManager": "manager.manager",
-    "LeafInfo": "listing",
+    "LeafInfo": "inspecting.listing",
     "LoadHandle": "loading.handle",
     "load_async": "loading.api",
     "Part": "tree.parts",
@@ -41,29 +41,29 @@ _HOMES = {
     "convert": "converting.convert",
     "copy": "copying.api",
     "export": "converting.convert",
-    "inspect": "inspection",
+    "inspect": "inspecting.api",
     "load": "loading.api",
     "open_zarr": "zarr_view.group",
     "register": "tree.containers",
     "save": "saving.api",
     "save_async": "saving.api",
-    "verify": "verification",
+    "verify": "loading.verify",
 }
 
 if _typing.TYPE_CHECKING:
     from jaxckpt.converting.convert import convert, export
     from jaxckpt.copying.api import copy
-    from jaxckpt.inspection import inspect
-    from jaxckpt.listing import Checkpoint, LeafInfo
+    from jaxckpt.inspecting.api import inspect
+    from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
     from jaxckpt.loading.api import load, load_async
     from jaxckpt.loading.handle import LoadHandle
+    from jaxckpt.loading.verify import verify
     from jaxckpt.manager.manager import CheckpointManager
     from jaxckpt.saving.api import save, save_async
     from jaxckpt.saving.handle import SaveHandle, SaveStats
     from jaxckpt.tree.containers import PerProcess, register
     from jaxckpt.tree.parts import Part
     from jaxckpt.tree.stateful import Stateful
-    from jaxckpt.verification import verify
     from jaxckpt.zarr_view.group import open_zarr
 else:
 

@@ -1,11 +1,17 @@
 """The errors that jaxckpt raises, grouped by what the caller should do about them."""
 
+from collections.abc import Sequence
+
+from jaxckpt.reporting.text import printable
+
 
 class CheckpointError(Exception):
     """The base of every error about a checkpoint. Its message is the problem, then the remedy.
 
+    Control characters in it are escaped, since it quotes keys, paths and the contents of files.
+
     Attributes:
-        problem: What is wrong.
+        problem: What is wrong: a sentence, and a line for each of `details`.
         remedy: What to do about it, or "" if `problem` already says that.
         leaf: The path of the leaf at fault, or None.
         file: The path or URL of the file at fault, or None.
@@ -13,17 +19,20 @@ class CheckpointError(Exception):
 
     def __init__(
         self,
-        *args: object,
-        remedy: str = "",
-        shell_remedy: str | None = None,  # for the command line, where `remedy` names a Python argument
+        problem: object = "",
+        *,
+        details: Sequence[str] = (),
+        remedy: str | Sequence[str] = "",  # one line, or several
         leaf: str | None = None,
         file: str | None = None,
     ) -> None:
-        super().__init__(*args)
-        self.problem, self.remedy, self.leaf, self.file = str(self), remedy, leaf, file
-        self.shell_remedy = remedy if shell_remedy is None else shell_remedy
-        if remedy:
-            self.args = (f"{self.problem}\n{remedy}",)
+        self.problem = "\n".join(map(printable, [str(problem), *details]))
+        self.remedy = "\n".join(map(printable, [remedy] if isinstance(remedy, str) else remedy))
+        self.leaf, self.file = leaf, file
+        super().__init__(f"{self.problem}\n{self.remedy}" if self.remedy else self.problem)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (), {**vars(self), "args": self.args}  # the message must not be escaped again
 
 
 class CheckpointNotFoundError(CheckpointError, FileNotFoundError):

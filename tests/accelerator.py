@@ -21,9 +21,9 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxckpt import memory
 from jaxckpt.devices import hardware, pinned, snapshots, transfers
 from jaxckpt.devices.jax_internals import shard_arrays
+from jaxckpt.runtime import memory
 
 GIB = 2**30
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import events, logs
+from jaxckpt.reporting import events, logs
 from jaxckpt.saving import write
 
 TREE = {"w": np.ones(1024, np.float32)}
@@ -190,7 +190,8 @@ def test_no_thread_is_left_after_work_that_ends_or_is_refused(tmp_path, monkeypa
 def test_a_forked_child_has_its_own_watcher_and_jax_is_not_imported():
     program = """if True:
         import logging, os, sys, threading
-        from jaxckpt import events, logs
+        from jaxckpt.reporting import events
+        from jaxckpt.reporting import logs
         logs.STALL_SECONDS, warned, handler = 0.05, threading.Event(), logging.Handler()
         handler.emit = lambda record: "child" in record.getMessage() and warned.set()
         logging.getLogger("jaxckpt").addHandler(handler)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from jaxckpt import Options, memory
+from jaxckpt import Options
+from jaxckpt.runtime import memory
 
 GIB = 2**30
 HOST = {"proc/meminfo": f"MemTotal: {64 * 2**20} kB\nMemAvailable: {32 * 2**20} kB\nHugePages_Total: 0\n"}

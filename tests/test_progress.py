@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import Options, progress
+from jaxckpt import Options
+from jaxckpt.reporting import progress
 from tests.rig import watching
 
 TREE = {"w": np.zeros(2**18, np.float32)}

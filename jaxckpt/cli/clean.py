@@ -13,12 +13,12 @@ from jaxckpt.format import layout
 from jaxckpt.manager import changes
 from jaxckpt.manager.directory import UNFINISHED, attempts_in
 from jaxckpt.options import Options
+from jaxckpt.reporting.tables import Table
+from jaxckpt.reporting.text import counted, size_text
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
-from jaxckpt.tables import Table
-from jaxckpt.text import counted, printable, size_text
-from jaxckpt.workers import concurrently
 
 _STATES = {
     "dead": "dead",
@@ -48,13 +48,13 @@ def run(arguments: argparse.Namespace, options: Options) -> Report:
     names = store.list(depth=1)
     if names is None:
         raise StorageError(
-            f"{printable(store.url)} cannot be listed or changed.",
+            f"{store.url} cannot be listed or changed.",
             remedy="Clean it where it is stored.",
             file=store.url,
         )
     if not names and not store.is_folder(""):
         raise CheckpointNotFoundError(
-            f"There is no folder at {printable(store.url)}.", remedy="Check the path.", file=store.url
+            f"There is no folder at {store.url}.", remedy="Check the path.", file=store.url
         )
     folders = [name for name in names if name.endswith("/") and not layout.attempt_of_folder(name)]
     folders = ["", *(name for name in folders if not store.is_link(name))]

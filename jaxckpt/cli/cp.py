@@ -8,8 +8,8 @@ import time
 from jaxckpt.cli.report import Report
 from jaxckpt.copying.api import copy_counting
 from jaxckpt.options import Options
+from jaxckpt.reporting.text import counted
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import counted
 
 
 def run(arguments: argparse.Namespace, options: Options) -> Report:

@@ -12,24 +12,25 @@ from dataclasses import dataclass
 import msgpack
 import numpy as np
 
-from jaxckpt import listing, memory
 from jaxckpt.cli.report import Exit, Report
 from jaxckpt.converting.contents import Contents, contents_of
-from jaxckpt.events import Operation
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.dtypes import is_numeric
 from jaxckpt.format.json_values import json_value
 from jaxckpt.format.node_codec import encode_node
 from jaxckpt.format.nodes import ArrayRef, Value
-from jaxckpt.inspection import summarize
+from jaxckpt.inspecting import listing
+from jaxckpt.inspecting.api import summarize
 from jaxckpt.loading.read import Values, batch_bytes, values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import slabs, volume, whole
-from jaxckpt.progress import progress_bar
+from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.progress import progress_bar
+from jaxckpt.reporting.tables import Table
+from jaxckpt.reporting.text import counted
+from jaxckpt.runtime import memory
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
-from jaxckpt.tables import Table
-from jaxckpt.text import counted
 
 _AT_ONCE = 2**15  # elements; their widened copies stay in the CPU's cache
 

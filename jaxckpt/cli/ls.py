@@ -10,19 +10,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxckpt import listing
 from jaxckpt.cli.report import Report
 from jaxckpt.cli.runs import checkpoint_or_run
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.format.json_values import json_value
-from jaxckpt.inspection import inspect
-from jaxckpt.listing import Checkpoint, LeafInfo
+from jaxckpt.inspecting import listing
+from jaxckpt.inspecting.api import inspect
+from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
 from jaxckpt.manager.directory import Step, read_metrics
 from jaxckpt.options import Options
+from jaxckpt.reporting.tables import Table
+from jaxckpt.reporting.text import counted, size_text
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.storage.base import Store
-from jaxckpt.tables import Table
-from jaxckpt.text import counted, size_text
-from jaxckpt.workers import concurrently
 
 
 @dataclass

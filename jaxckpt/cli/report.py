@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import enum
 import json
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.tables import Table, as_lines
-from jaxckpt.text import printable
+from jaxckpt.reporting.tables import Table, as_lines
+from jaxckpt.reporting.text import printable
 
 _MOST_DRAWN = 1000  # rows; rich takes about a millisecond for each
 _WRAPPED = {"type": "cyan", "spec": "green", "axes": "magenta", "problem": "red", "state": ""}
 _NARROWEST = 16
+_ARGUMENT = re.compile(
+    r'(?<= )(?:Options\((memory_limit)=\.*\)|(overwrite|select|rename|dtype)=(?:True|(?=("))|(?=[ ,.]|$)))'
+)
 
 
 class Exit(enum.IntEnum):
@@ -75,9 +79,16 @@ def _print_fitted(table: Table) -> bool:
 
 def one_line(error: BaseException) -> str:
     """An error, with a remedy that works from a shell."""
-    parts = [error.problem, error.shell_remedy] if isinstance(error, CheckpointError) else [str(error)]
+    parts = [error.problem, _for_shell(error.remedy)] if isinstance(error, CheckpointError) else [str(error)]
     text = " ".join([*parts, *getattr(error, "__notes__", ())]).replace("\n", " ").strip()
     return printable(text or type(error).__name__)
+
+
+def _for_shell(remedy: str) -> str:
+    """A remedy with flags for Python's arguments, and without what is only for Python callers."""
+    remedy = remedy.partition(" In Python, ")[0]
+    remedy = re.sub(r"(?<= )jaxckpt\.(convert|verify)\b", r"`jaxckpt \1`", remedy)
+    return _ARGUMENT.sub(lambda m: f"--{(m[1] or m[2]).replace('_', '-')}{' ' * bool(m[3])}", remedy)
 
 
 def age_text(seconds: float) -> str:

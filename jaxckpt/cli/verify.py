@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from jaxckpt.cli.report import Exit, Report, one_line
 from jaxckpt.cli.runs import checkpoint_or_run
 from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
+from jaxckpt.loading.verify import find_faults
 from jaxckpt.manager.directory import Step, find, read_metrics
 from jaxckpt.options import Options
+from jaxckpt.reporting.text import counted, size_text
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import locate, read_current
 from jaxckpt.storage.base import Store
-from jaxckpt.text import counted, size_text
-from jaxckpt.verification import find_faults
 
 
 def run(arguments: argparse.Namespace, options: Options) -> Report:

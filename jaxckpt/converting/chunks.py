@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxckpt.converting.contents import Output
-from jaxckpt.events import Operation
 from jaxckpt.format.arrays import ArrayInfo, Spec
 from jaxckpt.loading.read import Values, values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, cell_box, grid_shape, intersect, whole
 from jaxckpt.plan.chunks import chunk_shape
 from jaxckpt.plan.writes import File, Grid, everything
-from jaxckpt.progress import progress_bar
+from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.saving.staging import Staging
 from jaxckpt.saving.write import Writer
 from jaxckpt.sources.base import Source

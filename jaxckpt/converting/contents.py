@@ -17,7 +17,6 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.own import OwnSource
 from jaxckpt.storage.metrics import read_metrics
 from jaxckpt.storage.side_files import SideFile
-from jaxckpt.text import printable
 from jaxckpt.tree.fit import with_floats
 from jaxckpt.tree.origins import Origin, saved_arrays
 from jaxckpt.tree.patterns import Transform
@@ -56,7 +55,7 @@ def contents_of(
         select=select,
         rename=rename,
         transform=transform,
-        where=printable(source.url),
+        where=source.url,
     )
     found = leaves(root)
     first = {leaf.node.array: leaf for leaf in reversed(found) if isinstance(leaf.node, ArrayRef)}

@@ -23,7 +23,6 @@ from jaxckpt.saving.files import Files, check_names, check_sizes, checked_files
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import printable
 from jaxckpt.tree.patterns import Transform
 from jaxckpt.tree.surgery import Rename
 
@@ -157,7 +156,7 @@ class _Writing:
         if (named := format_by_name(self.store)) not in (None, format):
             _log.warning(
                 "%s ends in .%s, but is a folder in the %s format. The formats to choose from are %s.",
-                printable(self.store.url), named, format, ", ".join(FORMATS),
+                self.store.url, named, format, ", ".join(FORMATS),
             )  # fmt: skip
 
     def _contents(self, source: Source) -> Contents:

@@ -12,7 +12,6 @@ from jaxckpt.errors import CheckpointExistsError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Bytes, InDoubtError, Store
-from jaxckpt.text import printable
 
 _log = logging.getLogger("jaxckpt")
 UNFINISHED = "unfinished-conversion"
@@ -53,7 +52,7 @@ def require_vacant(store: Store, format: str, overwrite: bool = False) -> bool:
         occupied, replaceable = is_file or any(found), not is_file and found <= {format, None}
     if occupied and not replaceable:
         raise CheckpointExistsError(
-            f"{printable(store.url)} already exists, and holds something other than a {format} checkpoint.",
+            f"{store.url} already exists, and holds something other than a {format} checkpoint.",
             remedy="Write to a new path or an empty folder.",
             file=store.url,
         )
@@ -76,7 +75,7 @@ class Keys(list[str]):
     def append(self, key: str) -> None:
         if (name := key.partition("/")[0]) in self._others:
             raise CheckpointExistsError(
-                f"{printable(self._store.where(name))} already exists, and the weights need that name.",
+                f"{self._store.where(name)} already exists, and the weights need that name.",
                 remedy="Move it, or write to another path.",
                 file=self._store.where(name),
             )
@@ -137,9 +136,8 @@ def folders_of(keys: Iterable[str]) -> list[str]:
 
 def exists_error(store: Store) -> CheckpointExistsError:
     return CheckpointExistsError(
-        f"{printable(store.url)} already exists.",
+        f"{store.url} already exists.",
         remedy="Pass overwrite=True to replace it, or write to a new path.",
-        shell_remedy="Pass --overwrite to replace it, or write to a new path.",
         file=store.url,
     )
 
@@ -147,7 +145,7 @@ def exists_error(store: Store) -> CheckpointExistsError:
 def _unfinished_error(store: Store, swapping: bool = False) -> CheckpointExistsError:
     restore = f"move the files in {OLD} back up and " * swapping
     return CheckpointExistsError(
-        f"{printable(store.url)} holds a conversion that is still running, or was killed.",
+        f"{store.url} holds a conversion that is still running, or was killed.",
         remedy=f"Wait for it, write to another path, or {restore}remove what it left: the names that begin "
         f"with {UNFINISHED}, and any partial weights.",
         file=store.url,
@@ -160,4 +158,4 @@ def _remove(store: Store, keys: list[str], last: str) -> None:
         store.delete(keys, ordered=False)
         store.delete(folders_of(keys))
     except Exception as error:
-        _log.warning("Left part of a failed conversion in %s. %s", printable(store.url), error)
+        _log.warning("Left part of a failed conversion in %s. %s", store.url, error)

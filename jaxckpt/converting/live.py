@@ -18,15 +18,14 @@ from jaxckpt.format.arrays import ArrayInfo, MeshSpec
 from jaxckpt.loading.read import Values, batch_bytes
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Box, intersect, slabs, whole, within
+from jaxckpt.runtime.streaming import Budget
+from jaxckpt.runtime.workers import Workers
 from jaxckpt.saving.describe import array_info, require_alive
 from jaxckpt.saving.staging import ShardSource, transfer_threads
 from jaxckpt.sources.base import All, Fill, SourceDefaults
 from jaxckpt.storage.base import Store
-from jaxckpt.streaming import Budget
-from jaxckpt.text import printable
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.origins import view_of
-from jaxckpt.workers import Workers
 
 _Copy = tuple[int, tuple[slice, ...] | None, Values]  # a shard, a part of it, and where that goes
 
@@ -52,8 +51,7 @@ class LiveSource(SourceDefaults):
                 shards = shards_of(value.sharding, value.shape)
                 if len(shards.replicas) < len(shards.boxes):
                     raise UnsupportedTypeError(
-                        f"Cannot export {printable(path) or 'the array'}: it has shards that only other "
-                        "processes hold.",
+                        f"Cannot export {path or 'the array'}: it has shards that only other processes hold.",
                         remedy="Save the tree from every process, then convert that checkpoint on one.",
                         leaf=path,
                     )

@@ -15,11 +15,10 @@ from jaxckpt.format.nodes import MAPPINGS, SEQUENCES, WRAPPERS, ArrayRef, Branch
 from jaxckpt.format.paths import key_text
 from jaxckpt.format.process_parts import GRAIN_FILE
 from jaxckpt.options import Options
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, is_orbax_temporary, step_of
 from jaxckpt.sources.untrusted import read_object
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import printable
-from jaxckpt.workers import concurrently
 
 _HANDLERS = "orbax.checkpoint._src.handlers"
 TREE_HANDLER = f"{_HANDLERS}.standard_checkpoint_handler.StandardCheckpointHandler"
@@ -94,7 +93,7 @@ def _add_item(folder: Folder, name: str, handler: str, node: Node, path: str, me
     elif "grain" in handler.split(".") or kind == "StatefulCheckpointableHandler":
         folder.documents |= {f"{name}/{file}": _text(state, path) for file, state in _grain_states(node)}
     else:
-        raise _unfit(path, f"cannot be written as {printable(handler)} wrote the item {name!r} of this run")
+        raise _unfit(path, f"cannot be written as {handler} wrote the item {name!r} of this run")
 
 
 def _grain_states(node: Node) -> Iterable[tuple[str, Node]]:
@@ -127,8 +126,7 @@ def _json(node: Node, path: str) -> Any:
 
 def _unfit(path: str, problem: str) -> UnsupportedTypeError:
     return UnsupportedTypeError(
-        f"{f'`{printable(path)}`' if path else 'The tree'} {problem}.",
+        f"{f'`{path}`' if path else 'The tree'} {problem}.",
         remedy="Leave it out with select=, or write the whole tree as one item, to STEP/NAME.",
-        shell_remedy="Leave it out with --select, or write the whole tree as one item, to STEP/NAME.",
         leaf=path,
     )

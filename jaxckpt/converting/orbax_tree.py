@@ -21,8 +21,8 @@ from jaxckpt.format.nodes import SEQUENCES, WRAPPERS, ArrayRef, Branch, Node
 from jaxckpt.format.paths import joined, key_text
 from jaxckpt.format.values import Placeholder, revived
 from jaxckpt.plan.writes import Grid
+from jaxckpt.reporting.text import shortened
 from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE
-from jaxckpt.text import printable, shortened
 from jaxckpt.tree.flax import without_empty_states
 
 _SHARDINGS, _STRINGS, _ARRAYS = "_sharding", "_strings.json", "array_metadatas"
@@ -170,8 +170,7 @@ def entries_of(root: Node, path: str) -> list[Entry]:
 def unfit(path: str, problem: str) -> UnsupportedTypeError:
     return UnsupportedTypeError(
         f"{_shown(path)} {problem}, which Orbax cannot hold.",
-        remedy=f'Save it as another type, or leave it out with select="!{printable(path)}".',
-        shell_remedy=f'Save it as another type, or leave it out with --select "!{printable(path)}".',
+        remedy=f'Save it as another type, or leave it out with select="!{path}".',
         leaf=path,
     )
 
@@ -235,13 +234,12 @@ def _misnamed(path: str, problem: str) -> UnsupportedTypeError:
     return UnsupportedTypeError(
         f"{_shown(path)} {problem}.",
         remedy="Give it another path with rename=.",
-        shell_remedy="Give it another path with --rename.",
         leaf=path,
     )
 
 
 def _shown(path: str) -> str:
-    return f"`{printable(shortened(path, 300))}`" if path else "The tree"
+    return f"`{shortened(path, 300)}`" if path else "The tree"
 
 
 def _zarray(info: ArrayInfo, chunk: Shape, compressed: bool) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from jaxckpt.converting.destination import NEW, OLD, UNFINISHED, folders_of
 from jaxckpt.converting.weights import MARKERS, weights_in
 from jaxckpt.errors import CheckpointExistsError, StorageError
 from jaxckpt.options import Options
+from jaxckpt.reporting.text import printable
+from jaxckpt.runtime.streaming import batched
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Store
-from jaxckpt.streaming import batched
-from jaxckpt.text import printable
-from jaxckpt.workers import concurrently
 
 _log = logging.getLogger("jaxckpt")
 
@@ -46,7 +46,7 @@ def _require_free(store: Store, new: Sequence[str], others: set[str]) -> None:
     if clashes:
         where = store.where(min(clashes))
         raise CheckpointExistsError(
-            f"{printable(where)} is in the way, and is not part of the weights that are replaced.",
+            f"{where} is in the way, and is not part of the weights that are replaced.",
             remedy="Move it, or write to another path.",
             file=where,
         )
@@ -106,4 +106,4 @@ def _discard(store: Store, folder: str) -> None:
         store.delete([key for key in keys if not key.endswith("/")], ordered=False)
         store.delete([*sorted((key for key in keys if key.endswith("/")), reverse=True), f"{folder}/"])
     except StorageError as error:
-        _log.warning("Left %s, which may be removed. %s", printable(store.where(folder)), error)
+        _log.warning("Left %s, which may be removed. %s", store.where(folder), error)

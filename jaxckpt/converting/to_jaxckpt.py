@@ -5,11 +5,11 @@ from __future__ import annotations
 from jaxckpt.converting.chunks import grid_for, staged
 from jaxckpt.converting.contents import Contents, metrics_of
 from jaxckpt.errors import UnsupportedTypeError
-from jaxckpt.events import Operation
 from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup
-from jaxckpt.progress import progress_bar
+from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.saving.attempt import Attempt
 from jaxckpt.saving.payload import TreePayload
 from jaxckpt.saving.plan import Array, chunk_target, plan_save
@@ -40,5 +40,4 @@ def _check_readable(contents: Contents) -> None:
         raise UnsupportedTypeError(
             f"The result could not be read back: {error}.",
             remedy="Give it shorter paths with rename=.",
-            shell_remedy="Give it shorter paths with --rename.",
         ) from None

@@ -17,15 +17,15 @@ from jaxckpt.converting.chunks import grid_for, write_folder
 from jaxckpt.converting.contents import Contents, metrics_of
 from jaxckpt.converting.orbax_items import JSON_HANDLER, METRICS, TREE_HANDLER, add_items, handlers_beside
 from jaxckpt.converting.orbax_tree import Folder, chunk_name, entries_of
-from jaxckpt.events import Operation
 from jaxckpt.format.json_values import json_value
 from jaxckpt.options import Options
+from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.text import some
 from jaxckpt.saving.plan import chunk_target
 from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, step_of
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.local import failing
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import printable, some
 
 _log = logging.getLogger("jaxckpt")
 
@@ -86,7 +86,7 @@ def _write(
             keys.append(key)
             destination.create(store, key, [b"Written by jaxckpt.\n"])
     if folder.functions:
-        _log.warning("%s has None in place of the functions at %s.", printable(url), some(folder.functions))
+        _log.warning("%s has None in place of the functions at %s.", url, some(folder.functions))
 
 
 @contextlib.contextmanager

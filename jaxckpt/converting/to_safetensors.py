@@ -15,20 +15,20 @@ from jaxckpt.converting import destination
 from jaxckpt.converting.contents import Contents, Output
 from jaxckpt.converting.weights import INDEX, SINGLE
 from jaxckpt.errors import UnsupportedTypeError
-from jaxckpt.events import Operation
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.json_values import notes
 from jaxckpt.format.nodes import ArrayRef
 from jaxckpt.loading import read
 from jaxckpt.loading.read import Values
 from jaxckpt.options import Options
-from jaxckpt.progress import progress_bar
+from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.progress import progress_bar
+from jaxckpt.reporting.text import size_text, some
+from jaxckpt.runtime.streaming import batched
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.safetensors import DTYPES, HEADER_BYTES
 from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Bytes, Store
-from jaxckpt.streaming import batched
-from jaxckpt.text import printable, size_text, some
 
 _log = logging.getLogger("jaxckpt")
 FILE_BYTES = 5 * 10**9  # a folder's files are split at this size
@@ -73,7 +73,7 @@ def write_safetensors(contents: Contents, store: Store, options: Options) -> Non
     if others := [leaf.path for leaf in contents.leaves if leaf.path not in written]:
         _log.warning(
             "%s has the leaves that are not arrays or numbers as JSON in its metadata, under %r: %s.",
-            printable(store.url), _NOTES, some(others),
+            store.url, _NOTES, some(others),
         )  # fmt: skip
 
 
@@ -96,15 +96,11 @@ def _flatten(contents: Contents) -> tuple[list[_Tensor], dict[str, str]]:
             f"safetensors has no type for {some(unknown)}.",
             remedy='Cast floating-point leaves with dtype=, leave the others out with select="!path", or '
             "write Zarr.",
-            shell_remedy="Cast floating-point leaves with --dtype, leave the others out with --select "
-            '"!path", '
-            "or write Zarr.",
         )
     if unfit := [t.name for t in tensors if t.name == "__metadata__" or not _is_text(t.name)]:
         raise UnsupportedTypeError(
             f"safetensors does not allow the name {some(unfit)}.",
             remedy="Give it another with rename=.",
-            shell_remedy="Give it another with --rename.",
         )
     own: Any = contents.metadata
     fits = isinstance(own, Mapping) and all(map(_is_text, [*own, *own.values()]))
@@ -140,15 +136,14 @@ def _split(tensors: Sequence[_Tensor], store: Store, one_file: bool, options: Op
     groups = list(batched(tensors, lambda tensor: tensor.info.nbytes, most))
     for group, nbytes in groups:
         if nbytes > allowed:
-            what, remedy = f"Leaf {printable(group[0].name)}", ""
+            what, remedy = f"Leaf {group[0].name}", ""
             if group[1:]:
                 what, remedy = "The file", "give a folder so that it can be split, "
             raise UnsupportedTypeError(
-                f"{what} has {size_text(nbytes)}, and a file in {printable(store.url)} can have "
+                f"{what} has {size_text(nbytes)}, and a file in {store.url} can have "
                 f"{size_text(allowed)}: it is uploaded in one request, within 5 GiB and a quarter of the "
                 "memory limit.",
                 remedy=f"Raise Options(memory_limit=), {remedy}or convert to a local path and upload that.",
-                shell_remedy=f"Raise --memory-limit, {remedy}or convert to a local path and upload that.",
             )
     return [sorted(group, key=lambda tensor: -tensor.info.dtype.itemsize) for group, _ in groups] or [[]]
 
@@ -175,7 +170,6 @@ def _header(tensors: Sequence[_Tensor], metadata: Mapping[str, str]) -> bytes:
             f"The names and other values would take {len(text):,} bytes, and safetensors allows "
             f"{HEADER_BYTES:,}.",
             remedy="Leave some leaves out with select=.",
-            shell_remedy="Leave some leaves out with --select.",
         )
     return len(text).to_bytes(8, "little") + text
 

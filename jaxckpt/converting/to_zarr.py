@@ -7,14 +7,14 @@ import logging
 from jaxckpt.converting import destination
 from jaxckpt.converting.chunks import grid_for, write_folder
 from jaxckpt.converting.contents import Contents
-from jaxckpt.events import Operation
 from jaxckpt.format import layout, zarr_metadata
 from jaxckpt.format.json_values import notes
 from jaxckpt.format.nodes import ArrayRef
 from jaxckpt.options import Options
+from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.text import some
 from jaxckpt.saving.plan import chunk_target
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable, some
 
 _log = logging.getLogger("jaxckpt")
 
@@ -48,5 +48,5 @@ def write_zarr(contents: Contents, store: Store, options: Options) -> None:
         if name in noted:
             _log.warning(
                 "%s lists the leaves that %s in attrs['jaxckpt'][%r]: %s.",
-                printable(store.url), what, name, some(list(noted[name])),
+                store.url, what, name, some(list(noted[name])),
             )  # fmt: skip

@@ -16,12 +16,13 @@ from jaxckpt.errors import (
     CorruptCheckpointError,
     UnsupportedTypeError,
 )
-from jaxckpt.events import for_step
 from jaxckpt.format import layout
 from jaxckpt.manager import directory
 from jaxckpt.manager.directory import Step
 from jaxckpt.manager.local.run_file import RUN_FILE
 from jaxckpt.options import Options, or_default
+from jaxckpt.reporting.events import for_step
+from jaxckpt.reporting.text import printable, some
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import locate, read_store
 from jaxckpt.sources.hub import HubPath
@@ -29,7 +30,6 @@ from jaxckpt.sources.names import step_of
 from jaxckpt.sources.own import OwnSource
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import printable, some
 
 _log = logging.getLogger("jaxckpt")
 _MOST_LISTINGS = 8  # of a run that keeps deleting steps before they are copied
@@ -89,9 +89,8 @@ def _copy(store: Store, overwrite: bool, options: Options, source: Source) -> bo
     if not isinstance(source, OwnSource):
         what = "only part of a checkpoint" if source.format == "jaxckpt" else f"in the {source.format} format"
         raise UnsupportedTypeError(
-            f"{printable(source.url)} is {what}, and only whole jaxckpt checkpoints are copied.",
+            f"{source.url} is {what}, and only whole jaxckpt checkpoints are copied.",
             remedy="Use jaxckpt.convert for it.",
-            shell_remedy="Use `jaxckpt convert` for it.",
             file=source.url,
         )
     return copy_checkpoint(source, store, overwrite, options)
@@ -131,7 +130,7 @@ def _copy_run(
         raise first
     if not done:
         raise CheckpointNotFoundError(
-            f"The steps in {printable(run.url)} were deleted before any was copied.",
+            f"The steps in {run.url} were deleted before any was copied.",
             remedy="Have the run keep more steps, or copy it when it has stopped.",
             file=run.url,
         )
@@ -145,13 +144,12 @@ def _refuse_other_run(steps: Mapping[int, Step], store: Store, overwrite: bool, 
         attempt, other = steps[number].attempt, there[number]
         if attempt and not other.lost and not layout.same_origin(other.attempt, attempt):
             raise CheckpointExistsError(
-                f"{printable(store.url)} has a different step {number}.",
+                f"{store.url} has a different step {number}.",
                 remedy="Copy to another path, or pass overwrite=True to replace such steps.",
-                shell_remedy="Copy to another path, or pass --overwrite to replace such steps.",
                 file=store.where(other.name),
             )
     if later := [str(number) for number in there if number > max(steps)]:
         _log.warning(
             "%s has steps beyond the source's latest: %s. They stay, so `resume` there takes one of them.",
-            printable(store.url), some(later),
+            store.url, some(later),
         )  # fmt: skip

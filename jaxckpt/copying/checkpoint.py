@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxckpt.errors import CorruptCheckpointError, StorageError
-from jaxckpt.events import Event, Listener, Operation
 from jaxckpt.format import layout, limits
 from jaxckpt.format.manifest import attempt_of, with_attempt
+from jaxckpt.loading.verify import find_faults
 from jaxckpt.manager import changes, directory
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup
-from jaxckpt.progress import progress_bar
+from jaxckpt.reporting.events import Event, Listener, Operation
+from jaxckpt.reporting.progress import progress_bar
+from jaxckpt.reporting.text import some
 from jaxckpt.saving import copies
 from jaxckpt.saving.attempt import Attempt
 from jaxckpt.sources.own import OwnSource, ReplacedError, open_own
@@ -23,8 +25,6 @@ from jaxckpt.sources.own_files import zarr_documents
 from jaxckpt.storage import commit, metrics
 from jaxckpt.storage.base import Queue, Store
 from jaxckpt.storage.local import NO_SPACE
-from jaxckpt.text import printable, some
-from jaxckpt.verification import find_faults
 
 _log = logging.getLogger("jaxckpt")
 
@@ -36,7 +36,7 @@ def copy_checkpoint(source: OwnSource, store: Store, overwrite: bool, options: O
     data = source.store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES) or b""
     if attempt_of(data) != origin:
         source.check_current()
-        raise ReplacedError(f"{printable(source.url)} changed while it was being read. Read it again.")
+        raise ReplacedError(f"{source.url} changed while it was being read. Read it again.")
     stored = copies.Stored(source.store, origin, copies.files_of_manifest(manifest), {}, manifest.files)
 
     there = store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES) or b""
@@ -179,6 +179,4 @@ def _warn_of_other_files(stored: copies.Stored) -> None:
 
 def warn_not_copied(store: Store, names: Sequence[str], what: str) -> None:
     if names:
-        _log.warning(
-            "Not copied from %s, since they are not part of %s: %s.", printable(store.url), what, some(names)
-        )
+        _log.warning("Not copied from %s, since they are not part of %s: %s.", store.url, what, some(names))

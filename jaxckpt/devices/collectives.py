@@ -12,7 +12,7 @@ import numpy.typing as npt
 from jaxckpt.devices import hardware, transfers
 from jaxckpt.devices.hardware import Device
 from jaxckpt.devices.pinned import Ring, expect
-from jaxckpt.memory import power_of_two
+from jaxckpt.runtime.memory import power_of_two
 
 _WORD = np.dtype(np.uint32)  # adding zeros to unsigned integers changes no bit
 _MOST_DEVICES = 64

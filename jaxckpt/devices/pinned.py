@@ -20,10 +20,10 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt import memory
 from jaxckpt.devices import hardware, transfers
 from jaxckpt.devices.hardware import Device
 from jaxckpt.options import Options
+from jaxckpt.runtime import memory
 
 _log = logging.getLogger("jaxckpt")
 _RING = 2**30  # for up to four GPUs

@@ -19,7 +19,7 @@ from jaxckpt.devices.shardings import axes_of, partition_of
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo, MeshSpec, Spec
 from jaxckpt.format.dtypes import is_numeric
-from jaxckpt.text import array_text, printable
+from jaxckpt.reporting.text import array_text, printable
 
 _UNPLACED = Spec(committed=False)
 
@@ -219,7 +219,7 @@ def _with_layout(leaf: Leaf, target: Target, layout: Layout | None) -> Target:
     order, like = layout.major_to_minor, leaf.like
     if len(order) != len(leaf.info.shape):
         raise MismatchError(
-            f"{printable(leaf.path) or 'The array'} is {array_text(leaf.info.dtype, leaf.info.shape)}, "
+            f"{leaf.path or 'The array'} is {array_text(leaf.info.dtype, leaf.info.shape)}, "
             f"which cannot take a layout of {len(order)} axes.",
             remedy="Give `to` as a tree, with a Format for each leaf that needs one.",
             leaf=leaf.path,
@@ -286,7 +286,7 @@ def _jax_holds(dtype: np.dtype[Any]) -> bool:
 
 def _check(leaf: Leaf, sharding: Sharding) -> None:
     info = leaf.info
-    what = f"{printable(leaf.path) or 'The array'} is {array_text(info.dtype, info.leaf_shape)}"
+    what = f"{leaf.path or 'The array'} is {array_text(info.dtype, info.leaf_shape)}"
     if not is_numeric(info.dtype):
         raise MismatchError(f'{what}, which JAX cannot hold. Load it with to="numpy".')
     if not _jax_holds(info.dtype):

@@ -19,7 +19,7 @@ from jaxckpt.devices.jax_internals import host_value, shard_arrays
 from jaxckpt.devices.pinned import Ring, expect, host_copy
 from jaxckpt.devices.shardings import shards_of
 from jaxckpt.devices.transfers import Slices
-from jaxckpt.streaming import Budget
+from jaxckpt.runtime.streaming import Budget
 
 Values = npt.NDArray[Any]
 SMALL = 2**18  # up to this size, a transfer's latency outweighs its bytes

@@ -20,8 +20,8 @@ from jaxckpt.devices.hardware import Device
 from jaxckpt.devices.pinned import Ring
 from jaxckpt.devices.shards import SMALL, DeviceShards, Values
 from jaxckpt.devices.transfers import Slices
-from jaxckpt.streaming import Budget, round_robin
-from jaxckpt.workers import Workers, usable_cores
+from jaxckpt.runtime.streaming import Budget, round_robin
+from jaxckpt.runtime.workers import Workers, usable_cores
 
 _log = logging.getLogger("jaxckpt")
 # XLA waits 10 s for memory before it fails, so a step that needs a snapshot's memory is only delayed.

@@ -21,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 from jaxckpt.devices import hardware, jax_internals
 from jaxckpt.devices.hardware import Device
 from jaxckpt.format.arrays import Box, Shape
-from jaxckpt.workers import Workers, usable_cores
+from jaxckpt.runtime.workers import Workers, usable_cores
 
 T = TypeVar("T")
 Slices = tuple[slice, ...] | None  # a part of a shard, or None for all of it

@@ -12,7 +12,6 @@ import numpy.typing as npt
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.dtypes import EXTENDED
-from jaxckpt.text import printable
 
 
 def castable(value: npt.NDArray[Any], dtype: np.dtype[Any], leaf: str) -> npt.NDArray[Any]:
@@ -24,7 +23,7 @@ def castable(value: npt.NDArray[Any], dtype: np.dtype[Any], leaf: str) -> npt.ND
         _warn_of_overflow(leaf, dtype)  # and its 255 to become True
     elif outside is not None:
         raise MismatchError(
-            f"{printable(leaf) or 'The array'} holds {outside}, which does not fit {dtype}.",
+            f"{leaf or 'The array'} holds {outside}, which does not fit {dtype}.",
             remedy="Ask for a wider dtype there, or clip the values with `transform`.",
             leaf=leaf,
         )
@@ -36,7 +35,7 @@ def castable(value: npt.NDArray[Any], dtype: np.dtype[Any], leaf: str) -> npt.ND
 def _warn_of_overflow(leaf: str, dtype: np.dtype[Any]) -> None:
     logging.getLogger("jaxckpt").warning(
         "%s holds values that %s cannot represent, which become %s. Ask for a wider dtype.",
-        printable(leaf) or "The array",
+        leaf or "The array",
         dtype,
         "True" if dtype.kind == "b" else "infinite, NaN or clipped",
     )

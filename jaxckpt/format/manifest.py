@@ -20,7 +20,6 @@ from jaxckpt.format.chunk_table import OWN_FILE, ChunkTable, decode_table
 from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
 from jaxckpt.format.nodes import Node
 from jaxckpt.format.side_files import FileRecord, decode_files, encode_files
-from jaxckpt.text import printable
 from jaxckpt.version import __version__
 
 VERSION = 1
@@ -123,7 +122,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
 
 def unreadable(where: str, cause: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(
-        f"{printable(where)} cannot be read: {printable(cause)}.",
+        f"{where} cannot be read: {cause}.",
         remedy="Copy the checkpoint again from its origin, or use an earlier one.",
     )
 
@@ -173,9 +172,7 @@ def _check_version(fields: dict[str, Any], where: str) -> None:
         )
     else:
         return
-    raise TooNewError(
-        f"{printable(where)} needs {needs}, which jaxckpt {__version__} does not read. Upgrade jaxckpt."
-    )
+    raise TooNewError(f"{where} needs {needs}, which jaxckpt {__version__} does not read. Upgrade jaxckpt.")
 
 
 def _check_chunks(manifest: Manifest) -> None:

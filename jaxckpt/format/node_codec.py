@@ -26,7 +26,7 @@ from jaxckpt.format.values import (
     recorded_key,
     revived,
 )
-from jaxckpt.text import printable, size_text
+from jaxckpt.reporting.text import size_text
 
 _ITSELF = frozenset({type(None), bool, int, float, str, bytes})
 _PATH_FORMS: dict[str, type] = {
@@ -317,5 +317,5 @@ def _text(obj: Any, name: str) -> str:
 
 def _shown(x: object) -> str:
     if type(x) is str:
-        return f"'{printable(x[:60])}'"
+        return f"'{x[:60]}'"
     return repr(x) if x is None or type(x) in (bool, int, float) else f"a {type(x).__name__}"

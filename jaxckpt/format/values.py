@@ -13,7 +13,7 @@ import numpy as np
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format.dtypes import dtype_name, dtype_named
 from jaxckpt.format.limits import NESTING
-from jaxckpt.text import printable
+from jaxckpt.reporting.text import printable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Placeholder:
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise UnsupportedTypeError(
-            f"{printable(self.name)} was saved by name only.", remedy="Load with a `like` that holds it."
+            f"{self.name} was saved by name only.", remedy="Load with a `like` that holds it."
         )
 
 

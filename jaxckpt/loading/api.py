@@ -13,22 +13,21 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 
-from jaxckpt import collector
 from jaxckpt.devices import hardware
 from jaxckpt.errors import CheckpointError, StorageError
-from jaxckpt.events import Operation
 from jaxckpt.format.dtypes import floating_dtype
 from jaxckpt.loading.handle import LoadHandle
 from jaxckpt.loading.run import Load
 from jaxckpt.loading.sharing import Sharing, shared_load
 from jaxckpt.options import Options, or_default
 from jaxckpt.processes.group import process
-from jaxckpt.progress import progress_bar
+from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.progress import progress_bar
+from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import locate, read_store
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable
 from jaxckpt.tree.match import match
 from jaxckpt.tree.patterns import Transform
 from jaxckpt.tree.roots import with_either_root
@@ -180,7 +179,7 @@ def load_async(
         if not prepared:  # the checkpoint was overwritten, and `source` is the new one
             if like is _DROPPED:
                 raise StorageError(
-                    f"{printable(store.url)} was overwritten while it was being read.",
+                    f"{store.url} was overwritten while it was being read.",
                     remedy="Load it again.",
                 )
             prepare(source)
@@ -229,7 +228,7 @@ def _prepare(
         matching["dtype"] = floating_dtype(dtype)
     matching.update(process=process(options), weak_from_like=not source.records_weak_types)
     fit = functools.partial(match, arrays=source.arrays, like=like, where=source.url, absent=source.absent)
-    with collector.paused():
+    with gc_paused():
         wanted, build = with_either_root(
             source.root, source.other_root, like, lambda root: fit(root, **matching)
         )

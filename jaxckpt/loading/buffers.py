@@ -14,10 +14,10 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt import memory
 from jaxckpt.devices import transfers
 from jaxckpt.devices.hardware import Device
 from jaxckpt.devices.pinned import Ring, expect
+from jaxckpt.runtime import memory
 from jaxckpt.storage.base import Bytes
 
 _WORTH_MAPPING = 2**20

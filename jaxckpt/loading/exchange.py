@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxckpt import memory
 from jaxckpt.devices.collectives import AllReduce
 from jaxckpt.loading.needs import Needs
 from jaxckpt.loading.read import Values, overlap
 from jaxckpt.plan.boxes import Box, Shape, box_shape, cell_box, cells, intersect, volume, within
 from jaxckpt.plan.sharing import RUN, Piece, Round, Span
+from jaxckpt.runtime import memory
+from jaxckpt.runtime.streaming import batched
+from jaxckpt.runtime.workers import Workers, usable_cores
 from jaxckpt.sources.base import Fill, Source
 from jaxckpt.storage.base import Bytes, Pending
-from jaxckpt.streaming import batched
 from jaxckpt.tree.origins import view_of
-from jaxckpt.workers import Workers, usable_cores
 
 _Region = tuple[Box, Values]
 

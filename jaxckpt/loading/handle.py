@@ -10,10 +10,10 @@ from concurrent.futures import CancelledError, Future, wait
 from typing import Any, Generic, TypeVar
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.events import Event, Operation
 from jaxckpt.options import Options
-from jaxckpt.progress import progress_bar
-from jaxckpt.text import printable
+from jaxckpt.reporting.events import Event, Operation
+from jaxckpt.reporting.progress import progress_bar
+from jaxckpt.reporting.text import printable
 
 T = TypeVar("T")
 

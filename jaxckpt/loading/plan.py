@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxckpt import memory
 from jaxckpt.devices import hardware, transfers
 from jaxckpt.devices.hardware import Device
 from jaxckpt.devices.placement import Target
@@ -17,8 +16,9 @@ from jaxckpt.devices.shardings import shards_of
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.loading.read import as_saved, batch_bytes, buffered_bytes
 from jaxckpt.plan.boxes import Box, Shape, box_shape, intersect, slabs, tiles, volume, whole
+from jaxckpt.runtime import memory
+from jaxckpt.runtime.streaming import UNCOPIED_SHARE, batched
 from jaxckpt.sources.base import Source
-from jaxckpt.streaming import UNCOPIED_SHARE, batched
 from jaxckpt.tree.match import Wanted
 from jaxckpt.tree.origins import Assembled, Origin, box_of, computes, kept_axes
 

@@ -9,12 +9,12 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt import collector
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.casts import castable
 from jaxckpt.plan.boxes import Box, box_shape, intersect, slabs, volume, whole, within
+from jaxckpt.runtime.memory import gc_paused
+from jaxckpt.runtime.streaming import batched, stream
 from jaxckpt.sources.base import Fill, Reader, Source
-from jaxckpt.streaming import batched, stream
 from jaxckpt.tree.origins import Assembled, Computed, Origin, Segment, box_of, view_of
 
 T = TypeVar("T")
@@ -182,7 +182,7 @@ def schedule(
     computations = Computations(source, reader, window)
 
     def start(items: T) -> Batch[T]:
-        with collector.paused():
+        with gc_paused():
             return Batch(items, allocate(items), reader, source.arrays, computations)
 
     return stream(batches, start, window)

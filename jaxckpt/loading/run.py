@@ -8,10 +8,8 @@ from typing import Any
 
 import jax
 
-from jaxckpt import collector
 from jaxckpt.devices.pinned import Ring
 from jaxckpt.devices.placement import Placement
-from jaxckpt.events import Operation, waiting
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.loading.needs import Needs, list_needs
 from jaxckpt.loading.plan import LoadPlan
@@ -19,6 +17,8 @@ from jaxckpt.loading.read import Computations, as_saved, schedule
 from jaxckpt.loading.sharing import Sharing
 from jaxckpt.loading.transfer import Transfer
 from jaxckpt.options import Options
+from jaxckpt.reporting.events import Operation, waiting
+from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.sources.base import Reader, Source
 from jaxckpt.tree.fit import native, with_floats
 from jaxckpt.tree.match import Wanted
@@ -42,7 +42,7 @@ class Load:
         source.check_stored([(n, leaf.path) for leaf in wanted for n in saved_arrays(leaf.origin)])
         self._transformed = {n: leaf for n, leaf in enumerate(wanted) if leaf.convert is not None}
         self._sharing, self._needs = sharing, Needs([], set())
-        with collector.paused():
+        with gc_paused():
             placement = Placement(wanted, rules)
             self._plain = [n for n, leaf in enumerate(wanted) if leaf.convert is None]
             leaves = [wanted[n] for n in self._plain]
@@ -84,7 +84,7 @@ class Load:
         for batch in schedule(self._source, reader, plan.batches(), transfer.allocate, plan.read_window):
             reach(batch.items[0][0])
             batch.wait()
-            with waiting("the devices"), collector.paused():
+            with waiting("the devices"), gc_paused():
                 transfer.deliver(batch.items, batch.requests)
             self._operation.advance(counted * sum([slab.nbytes for _, slab in batch.items]))
         with waiting("the devices"):

@@ -14,11 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from jaxckpt import errors, memory
+from jaxckpt import errors
 from jaxckpt.devices.collectives import AllReduce
 from jaxckpt.devices.pinned import Ring
 from jaxckpt.errors import CheckpointError, CoordinationError
-from jaxckpt.events import Event, Operation
 from jaxckpt.format.manifest import TooNewError
 from jaxckpt.loading.exchange import Exchange, PeerFailedError, SharedReader
 from jaxckpt.loading.needs import Needs, stored_as
@@ -26,9 +25,10 @@ from jaxckpt.options import Options
 from jaxckpt.plan.sharing import Need, Routes, as_box, rounds, route
 from jaxckpt.processes.group import ProcessGroup, join
 from jaxckpt.processes.service import pack
+from jaxckpt.reporting.events import Event, Operation
+from jaxckpt.runtime import memory
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.own import ReplacedError
-from jaxckpt.text import printable
 
 _LARGEST_FRAME = 2**26
 # Devices hold a frame of zeros for each of up to four streams, and a round's input, sum and scratch space.
@@ -56,7 +56,10 @@ class _Report(NamedTuple):
     file: str | None = None
 
     def error(self) -> CheckpointError:
-        return _KINDS[self.kind](self.problem, remedy=self.remedy, leaf=self.leaf, file=self.file)
+        problem, *details = self.problem.split("\n")
+        return _KINDS[self.kind](
+            problem, details=details, remedy=self.remedy.split("\n"), leaf=self.leaf, file=self.file
+        )
 
 
 class _Offer(NamedTuple):
@@ -225,15 +228,14 @@ def _check_same_checkpoint(offers: Sequence[_Offer]) -> None:
     for process, offer in enumerate(offers):
         if offer.url != first.url:
             raise CoordinationError(
-                f"Process 0 loads {printable(str(first.url))}, but process {process} loads "
-                f"{printable(str(offer.url))}.",
+                f"Process 0 loads {first.url!s}, but process {process} loads {offer.url!s}.",
                 remedy="With share_reads=True every process must load the same path. Otherwise leave it off.",
             )
     for process, offer in enumerate(offers):
         if offer.version != first.version:
             raise (CoordinationError if first.url is None else ReplacedError)(
                 f"Processes 0 and {process} found different checkpoints at "
-                f"{printable(first.url or 'their local folders')}.",
+                f"{first.url or 'their local folders'}.",
                 remedy="Check that all processes see the same storage, and load it again.",
             )
 

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxckpt import memory
 from jaxckpt.devices import hardware, transfers
 from jaxckpt.devices.jax_internals import assemble, shard_arrays
 from jaxckpt.devices.pinned import Ring
@@ -20,8 +19,8 @@ from jaxckpt.loading.buffers import Buffers, Slots
 from jaxckpt.loading.plan import Destination, Item, LoadPlan, Slab, aligned
 from jaxckpt.loading.read import Regions, Request, overlap
 from jaxckpt.plan.boxes import box_shape, volume, whole, within
+from jaxckpt.runtime import memory
 from jaxckpt.storage.base import Bytes
-from jaxckpt.text import printable
 from jaxckpt.tree.match import Wanted
 
 
@@ -153,7 +152,7 @@ def _key(data: jax.Array, impl: str, leaf: str) -> jax.Array:
         return jax.random.wrap_key_data(data, impl=impl)  # type: ignore[no-any-return]
     except (ValueError, TypeError) as error:
         raise UnsupportedTypeError(
-            f"{printable(leaf)} is a PRNG key of the kind {impl!r}, which this JAX cannot make ({error}).",
+            f"{leaf} is a PRNG key of the kind {impl!r}, which this JAX cannot make ({error}).",
             remedy='Load it with to="numpy" to get its key data.',
             leaf=leaf,
         ) from None
@@ -174,7 +173,7 @@ def _copy_like(leaf: Wanted, regions: Regions, ring: Ring) -> None:
             missing -= view.size
     if missing:
         raise MismatchError(
-            f"{printable(leaf.path)} cannot be resized: this process lacks part of it in `like`.",
+            f"{leaf.path} cannot be resized: this process lacks part of it in `like`.",
             remedy="Give that leaf of `like` the sharding that it is loaded to.",
             leaf=leaf.path,
         )

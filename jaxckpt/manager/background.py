@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
-from jaxckpt.events import Event, Listener
 from jaxckpt.manager.local.tier import LocalTier
 from jaxckpt.manager.local.uploads import Uploads
 from jaxckpt.manager.retention import Retention
 from jaxckpt.manager.step_save import StepSave
 from jaxckpt.options import Options
 from jaxckpt.processes.group import process
+from jaxckpt.reporting.events import Event, Listener
 from jaxckpt.saving.api import MakeAttempt
 from jaxckpt.saving.attempt import Attempt
 from jaxckpt.saving.handle import SaveHandle

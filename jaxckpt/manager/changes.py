@@ -6,18 +6,17 @@ import contextlib
 from collections.abc import Callable, Mapping
 
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, StorageError
-from jaxckpt.events import Operation
 from jaxckpt.format import layout
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.manager import directory
 from jaxckpt.manager.directory import UNFINISHED, UNFINISHED_STAGED, Folder, Progress, Step
 from jaxckpt.manager.local.run_file import RUN_FILE, record_deletion
 from jaxckpt.options import Options
+from jaxckpt.reporting.events import Operation
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.local import NO_SPACE
 from jaxckpt.storage.metrics import write_metrics
-from jaxckpt.text import printable
 
 _SAVING = b"A save of this step is running, or was cut short.\n"
 _DELETING = b"deleting\n"
@@ -128,7 +127,7 @@ def delete_by_hand(store: Store, step: Step) -> bool:
         own = step.format == "jaxckpt"
         what = "a symbolic link or a folder named by hand" if own else f"in the {step.format} format"
         raise CheckpointError(
-            f"{printable(folder.url)} is {what}, and jaxckpt deletes only what it wrote.",
+            f"{folder.url} is {what}, and jaxckpt deletes only what it wrote.",
             remedy="Remove it with another tool.",
             file=folder.url,
         )
@@ -153,9 +152,9 @@ def delete_by_hand(store: Store, step: Step) -> bool:
     if (whole := delete_step(store, step, manifest, leaves_a_step)) is not None:
         return whole
     if doomed:
-        sign = printable(store.where(f"{doomed[0].name}/{UNFINISHED}"))
+        sign = store.where(f"{doomed[0].name}/{UNFINISHED}")
         raise commit.OtherWriterError(
-            f"Another writer is deleting step {doomed[0].number} of {printable(store.url)}, so step "
+            f"Another writer is deleting step {doomed[0].number} of {store.url}, so step "
             f"{step.number} would be the last, and was kept.",
             remedy=f"Try again. If no other job is running, first remove {sign}.",
         )
@@ -175,7 +174,7 @@ def update_metrics(store: Store, number: int, new: Mapping[str, float], options:
         if directory.look(store, number, step.name).step != step:
             folder.delete([layout.metrics_file(step.owner), "/"])
             raise CheckpointNotFoundError(
-                f"Step {number} in {printable(store.url)} was deleted or overwritten just now.",
+                f"Step {number} in {store.url} was deleted or overwritten just now.",
                 file=folder.url,
             )
 

@@ -17,11 +17,10 @@ from jaxckpt.format import layout, limits
 from jaxckpt.format.manifest import attempt_of
 from jaxckpt.manager.policy import Policy
 from jaxckpt.options import Options
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, format_of, step_of
 from jaxckpt.storage import metrics
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable
-from jaxckpt.workers import concurrently
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -242,7 +241,7 @@ def read_metrics(store: Store, step: Step) -> dict[str, float]:
     """The metrics of a step of the run at `store`: empty if it has none."""
     if step.format == "jaxckpt" and step.attempt is None:
         raise CorruptCheckpointError(
-            f"The manifest in {printable(store.where(step.name))} is missing or damaged, so the metrics "
+            f"The manifest in {store.where(step.name)} is missing or damaged, so the metrics "
             f"of step {step.number} are not known.",
             remedy="Copy the step again from its origin, or delete it.",
             file=store.where(f"{step.name}/{layout.MANIFEST}"),
@@ -264,7 +263,7 @@ def not_found(store: Store, wanted: int | str, options: Options) -> CheckpointNo
     what = f"step {wanted}" if isinstance(wanted, int) else f"{wanted} step"
     cause = " None has the metric that best_by names." if wanted == "best" and steps else ""
     return CheckpointNotFoundError(
-        f"There is no {what} in {printable(store.url)}. "
+        f"There is no {what} in {store.url}. "
         + (f"Its steps are {shown}.{cause}" if steps else "It has no steps; check the path."),
         file=store.url,
     )
@@ -272,7 +271,7 @@ def not_found(store: Store, wanted: int | str, options: Options) -> CheckpointNo
 
 def lost_error(store: Store, step: Step) -> CorruptCheckpointError:
     return CorruptCheckpointError(
-        f"{printable(store.where(step.name))} has lost its manifest: it holds data, and no sign of a save or "
+        f"{store.where(step.name)} has lost its manifest: it holds data, and no sign of a save or "
         "deletion that was cut short.",
         remedy="If it is a copy, copy all of it again. Otherwise delete the step.",
         file=store.where(f"{step.name}/{layout.MANIFEST}"),
@@ -302,7 +301,7 @@ def _other_format(store: Store, number: int, name: str, names: Sequence[str]) ->
 
 def _refuse_other_places(store: Store, names: Mapping[str, object] | None) -> None:
     """Raise for whatever would otherwise look like a run with no steps."""
-    at = printable(store.url)
+    at = store.url
     if names is None:
         raise StorageError(
             f"{at} cannot be listed, so its steps are not known.",
@@ -321,5 +320,5 @@ def _refuse_other_places(store: Store, names: Mapping[str, object] | None) -> No
         if not os.path.isdir(path):
             what = "a file" if os.path.exists(path) else "a link to nothing"
             raise StorageError(
-                f"{at} cannot hold steps: {printable(path)} is {what}.", remedy="Check the path.", file=path
+                f"{at} cannot hold steps: {path} is {what}.", remedy="Check the path.", file=path
             )

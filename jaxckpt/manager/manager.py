@@ -13,7 +13,6 @@ from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeVar, Unpack, overload
 
 from jaxckpt.errors import CoordinationError
-from jaxckpt.events import Operation, for_step
 from jaxckpt.loading.api import LoadArgs, load_from
 from jaxckpt.manager import changes, directory, resuming
 from jaxckpt.manager.background import Background
@@ -25,11 +24,11 @@ from jaxckpt.manager.step_save import exists_error
 from jaxckpt.options import Options, or_default
 from jaxckpt.processes.group import process, share, together
 from jaxckpt.processes.preemption import Notices, listen
+from jaxckpt.reporting.events import Operation, for_step
 from jaxckpt.saving.api import start_save
 from jaxckpt.saving.files import Files
 from jaxckpt.sources.base import Source
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import printable
 
 T = TypeVar("T")
 Which = SupportsIndex | Literal["latest", "best"]
@@ -286,9 +285,7 @@ class CheckpointManager:
         found = directory.require(self._store, number, self._options)
         self._retention.forget(number)
         if not changes.delete_by_hand(self._store, found):
-            _log.warning(
-                "Step %d is deleted, but some files stay in %s.", number, printable(self._url(found.name))
-            )
+            _log.warning("Step %d is deleted, but some files stay in %s.", number, self._url(found.name))
 
     def watch(self, timeout: float | None = None) -> Iterator[int]:
         """Yield the steps that exist, and then each later one as it commits, in ascending order.
@@ -325,7 +322,7 @@ class CheckpointManager:
         except Exception as failure:
             if error is None:
                 raise
-            _log.error("The last save to %s failed: %s", printable(self._store.url), failure)
+            _log.error("The last save to %s failed: %s", self._store.url, failure)
             error.add_note(f"The last save failed too, with {type(failure).__name__}: {failure}")
 
     def __repr__(self) -> str:

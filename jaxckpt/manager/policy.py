@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
-from jaxckpt.text import printable
+from jaxckpt.reporting.text import printable
 
 _LONGEST_STRIDE = 30.0  # seconds, which bounds how late a save is when steps slow down
 

@@ -18,16 +18,15 @@ from jaxckpt.errors import (
     StorageError,
     UnsupportedTypeError,
 )
-from jaxckpt.events import for_step
 from jaxckpt.format import layout
 from jaxckpt.format.manifest import TooNewError
 from jaxckpt.manager import directory
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup, together
+from jaxckpt.reporting.events import for_step
 from jaxckpt.sources.names import ORBAX_STEP, format_of, is_orbax_temporary, step_of
 from jaxckpt.sources.untrusted import HEAD_BYTES, file_kind
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable
 from jaxckpt.tree import stateful
 from jaxckpt.tree.containers import is_abstract
 from jaxckpt.tree.template import flatten
@@ -69,9 +68,7 @@ def resume(store: Store, load: Callable[[str], Any], fallback: bool, group: Proc
                     store, damaged, "No earlier step loads. Restore one, or start in a new directory."
                 )
             if tried:
-                raise CheckpointNotFoundError(
-                    f"The steps in {printable(store.url)} were deleted while resuming."
-                )
+                raise CheckpointNotFoundError(f"The steps in {store.url} were deleted while resuming.")
             return Resumed(None, None, existing, ())
         number, name = found
         try:
@@ -99,7 +96,7 @@ def first_state(store: Store, like: Any, init: Callable[[], Any] | None, process
         _log.warning(
             "%s has no steps, so a new run starts, though %s in it is a checkpoint. To go on from that, "
             "pass its path to jaxckpt.load, or convert it to a folder that is named by its step alone.",
-            printable(store.url), printable(name),
+            store.url, name,
         )  # fmt: skip
     if init is not None:
         return init()
@@ -108,7 +105,7 @@ def first_state(store: Store, like: Any, init: Callable[[], Any] | None, process
             _log.warning(
                 "%s has no steps, so resume returns `like`, whose abstract leaves have no values. To start "
                 "a new run, pass init=, a function that builds the state. Otherwise check the path.",
-                printable(store.url),
+                store.url,
             )
     return like
 
@@ -175,8 +172,8 @@ def _gravest(reports: Sequence[Any]) -> tuple[bool, str | None]:
 def _damage(store: Store, damaged: dict[int, str], remedy: str) -> CorruptCheckpointError:
     lines = [f"  step {number}: {why}" for number, why in damaged.items()]
     more = [f"  and {len(lines) - 10} more"] if lines[10:] else []
-    heading = f"The latest step in {printable(store.url)}, {max(damaged)}, is damaged:"
-    return CorruptCheckpointError("\n".join([heading, *lines[:10], *more]), remedy=remedy)
+    heading = f"The latest step in {store.url}, {max(damaged)}, is damaged:"
+    return CorruptCheckpointError(heading, details=[*lines[:10], *more], remedy=remedy)
 
 
 def watch(

@@ -17,11 +17,10 @@ from jaxckpt.manager.directory import Progress, Step
 from jaxckpt.manager.hook import Hook
 from jaxckpt.manager.policy import Policy
 from jaxckpt.options import Options
+from jaxckpt.runtime.workers import REQUESTS
 from jaxckpt.saving.pending import PathLock
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable
-from jaxckpt.workers import REQUESTS
 
 _log = logging.getLogger("jaxckpt")
 _MOST_CHECKED = 5  # of the latest steps, and of the best, since a check lists every file
@@ -106,7 +105,7 @@ class Retention:
             _log.warning(
                 "Saving step %d below the latest step in %s, which is %d, so `resume` will still take %d. If "
                 "the run has gone back, call `delete` on each later step.",
-                number, printable(self.store.url), self._highest, self._highest,
+                number, self.store.url, self._highest, self._highest,
             )  # fmt: skip
             self._highest = None
 

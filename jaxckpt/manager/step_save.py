@@ -7,14 +7,13 @@ import logging
 from dataclasses import dataclass
 
 from jaxckpt.errors import CheckpointError, CheckpointExistsError, StorageError
-from jaxckpt.events import Event, Operation
 from jaxckpt.manager import changes, directory
 from jaxckpt.manager.directory import Step
 from jaxckpt.manager.retention import Retention
+from jaxckpt.reporting.events import Event, Operation
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.local import NO_SPACE
-from jaxckpt.text import printable
 
 _log = logging.getLogger("jaxckpt")
 _SMALL_FILES = 2**20  # bytes that a save needs besides its arrays'
@@ -77,7 +76,7 @@ class StepSave:
             _log.warning(
                 "Overwriting step %d only hides the %s checkpoint at %s. Its files stay, and it is step %d "
                 "again if the new one is deleted. To be rid of it, remove its files with another tool.",
-                number, old.format, printable(store.where(old.name)), number,
+                number, old.format, store.where(old.name), number,
             )  # fmt: skip
 
     def _failed(self, error: BaseException) -> None:
@@ -109,7 +108,7 @@ def exists_error(store: Store, step: Step, *, by_another: bool = False) -> Check
     cause = " Another writer is using the directory, and got there first." if by_another else ""
     effect = "replace it" if _is_replaceable(step) else f"hide it (its {step.format} files would stay)"
     return CheckpointExistsError(
-        f"Step {step.number} already exists at {printable(store.where(step.name))}{state}.{cause}",
+        f"Step {step.number} already exists at {store.where(step.name)}{state}.{cause}",
         remedy=f"Go on from the step after the one that was resumed, or pass overwrite=True to {effect}.",
         file=store.where(step.name),
     )

@@ -28,20 +28,36 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from jaxckpt import events
-from jaxckpt.errors import CheckpointError, CheckpointExistsError, CoordinationError
+from jaxckpt.errors import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointNotFoundError,
+    CoordinationError,
+    CorruptCheckpointError,
+    MismatchError,
+)
 from jaxckpt.options import Options
 from jaxckpt.processes.service import Heartbeat, Keys, pack, unpack
-from jaxckpt.text import some
-from jaxckpt.workers import Workers
+from jaxckpt.reporting import events
+from jaxckpt.reporting.text import some
+from jaxckpt.runtime.workers import Workers
 
 T = TypeVar("T")
 
 _log = logging.getLogger("jaxckpt")
 _COMMIT = b"commit"
 _WITHDRAWN = b"withdrawn"  # set in place of a value after a failure, to wake those that wait for it
-# These apply to every process, so each raises them unchanged.
-_SHARED = {error.__name__: error for error in (CheckpointExistsError, CoordinationError)}
+# These are about the checkpoint, not the process that found them, so every process raises the same kind.
+_SHARED = {
+    error.__name__: error
+    for error in (
+        CheckpointExistsError,
+        CheckpointNotFoundError,
+        CoordinationError,
+        CorruptCheckpointError,
+        MismatchError,
+    )
+}
 
 
 class ProcessGroup:
@@ -106,13 +122,28 @@ class _Failure(NamedTuple):
     kind: str
     problem: str
     remedy: str
+    leaf: str | None
+    file: str | None
     sealed: bool  # process 0 was committing, and has dealt with the files
 
+    @classmethod
+    def of(cls, error: BaseException, process: int, sealed: bool) -> _Failure:
+        kind = next((name for name, shared in _SHARED.items() if isinstance(error, shared)), None)
+        ours = error if isinstance(error, CheckpointError) else CheckpointError(error)
+        name = kind or type(error).__name__
+        return cls(process, name, ours.problem[: 2**16], ours.remedy, ours.leaf, ours.file, sealed)
+
     def error(self) -> CheckpointError:
-        if self.kind in _SHARED:
-            return _SHARED[self.kind](self.problem, remedy=self.remedy)
-        cause = f"{self.kind}: {self.problem}" if self.problem else self.kind
-        return CoordinationError(f"Process {self.process} failed with {cause}", remedy=self.remedy)
+        problem, *details = self.problem.split("\n")
+        kind = _SHARED.get(self.kind)
+        if kind is None:
+            problem = f"Process {self.process} failed with {self.kind}{problem and ': '}{problem}"
+        elif self.process and kind is not CoordinationError:
+            problem = f"On process {self.process}: {problem}"
+        remedy = self.remedy.split("\n")
+        return (kind or CoordinationError)(
+            problem, details=details, remedy=remedy, leaf=self.leaf, file=self.file
+        )
 
 
 class _Channel:
@@ -196,10 +227,7 @@ class DistributedGroup(ProcessGroup):
 
     def fail(self, error: BaseException) -> bool:
         self._failed = True
-        problem, remedy = str(error), ""
-        if isinstance(error, CheckpointError) and error.remedy:
-            problem, remedy = error.problem, error.remedy
-        failure = _Failure(self.index, type(error).__name__, problem[: 2**16], remedy, self._sealed)
+        failure = _Failure.of(error, self.index, self._sealed)
         # It is sent even to a service that stopped answering, and arrives if process 0 was only frozen.
         report = self._keys.start(self._report, pack(failure), self._sealed, self._awaited)
         with contextlib.suppress(CoordinationError):

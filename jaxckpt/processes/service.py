@@ -20,7 +20,7 @@ from typing import Any
 import msgpack
 
 from jaxckpt.errors import CoordinationError
-from jaxckpt.workers import Workers
+from jaxckpt.runtime.workers import Workers
 
 _INLINE = 2**12  # process 0 fetches all the senders' keys in one request, so they stay short
 _PART = 2**23  # the service limits the size of a value

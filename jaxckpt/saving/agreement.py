@@ -16,10 +16,10 @@ from jaxckpt.format.paths import leaves
 from jaxckpt.format.process_parts import without_parts
 from jaxckpt.plan.writes import everything
 from jaxckpt.processes.group import ProcessGroup
+from jaxckpt.reporting.text import array_text
 from jaxckpt.saving.plan import Array, SavePlan, chunk_target
 from jaxckpt.saving.staging import Staging
 from jaxckpt.saving.write import raw_bytes
-from jaxckpt.text import array_text, printable
 
 _SHOWN = 10
 
@@ -98,15 +98,15 @@ def _raise_differences(views: Sequence[Any]) -> None:
         for index, view in enumerate(views[1:], 1):
             other = view[part]
             lines = [
-                f"  {printable(name) or 'the root'}: {printable(first.get(name, 'absent'))} on process 0, "
-                f"{printable(other.get(name, 'absent'))} on process {index}"
+                f"  {name or 'the root'}: {first.get(name, 'absent')} on process 0, "
+                f"{other.get(name, 'absent')} on process {index}"
                 for name in first | other
                 if first.get(name) != other.get(name)
             ]
             if lines:
                 more = [f"  and {len(lines) - _SHOWN} more"] if lines[_SHOWN:] else []
                 heading = f"The processes are saving with {subject}:"
-                raise CoordinationError("\n".join([heading, *lines[:_SHOWN], *more]), remedy=remedy)
+                raise CoordinationError(heading, details=[*lines[:_SHOWN], *more], remedy=remedy)
     raise CoordinationError(
         "The processes are saving different trees: the leaves agree, but not their order or containers.",
         remedy="Build the tree the same way on every process; iterating over a set is a common cause.",

@@ -12,12 +12,12 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxckpt import collector
 from jaxckpt.devices.pinned import Ring
-from jaxckpt.events import Listener, Operation
 from jaxckpt.options import Options, or_default
 from jaxckpt.processes.group import ProcessGroup, join
-from jaxckpt.progress import progress_bar
+from jaxckpt.reporting.events import Listener, Operation
+from jaxckpt.reporting.progress import progress_bar
+from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.saving.attempt import Attempt
 from jaxckpt.saving.describe import describe_save
 from jaxckpt.saving.files import Files
@@ -26,7 +26,6 @@ from jaxckpt.saving.payload import TreePayload
 from jaxckpt.saving.staging import Staging
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import printable
 
 MakeAttempt = Callable[[Store, TreePayload, ProcessGroup, bool, Operation], Attempt]
 
@@ -155,7 +154,7 @@ def start_save(
     return handle
 
 
-@collector.paused()
+@gc_paused()
 def _prepare(
     path: str | os.PathLike[str],
     tree: Any,
@@ -174,7 +173,7 @@ def _prepare(
         if store.url.lower().endswith(".safetensors") and not group.index:
             logging.getLogger("jaxckpt").warning(
                 "%s will be a folder in jaxckpt's own format. For a safetensors file, call jaxckpt.export.",
-                printable(store.url),
+                store.url,
             )
         operation, ring = Operation("save", store.url, listeners), Ring(options, store.window)
         operation.emit("describe")
@@ -191,7 +190,7 @@ def _prepare(
 
 def _stage(attempt: Attempt, payload: TreePayload, ring: Ring, *, background: bool) -> bool:
     attempt.operation.emit("stage")
-    with collector.paused():
+    with gc_paused():
         return payload.staging.snapshot(payload.plan, ring, background=background)
 
 

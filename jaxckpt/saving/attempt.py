@@ -11,15 +11,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxckpt.errors import CheckpointExistsError, CoordinationError, StorageError
-from jaxckpt.events import Event, Operation
 from jaxckpt.format import layout
 from jaxckpt.processes.group import ProcessGroup
+from jaxckpt.reporting.events import Event, Operation
 from jaxckpt.saving.payload import Payload
 from jaxckpt.saving.pending import PathLock, Progress
 from jaxckpt.sources.names import format_of
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Queue, Store, Write
-from jaxckpt.text import printable
 
 _log = logging.getLogger("jaxckpt")
 _NAME_CACHE_SECONDS = 65.0  # NFS and gcsfuse remember that a name is missing for up to 60
@@ -145,7 +144,7 @@ class Attempt:
             if time.monotonic() - began >= patience:
                 raise CoordinationError(
                     f"The storage is not shared: process {self.group.index} cannot see what process 0 wrote "
-                    f"at {printable(store.url)}.",
+                    f"at {store.url}.",
                     remedy="Save to a filesystem or bucket that every process reaches. If it is one, look "
                     "for another writer, or a mount that caches folders for over a minute.",
                     file=store.url,
@@ -154,7 +153,7 @@ class Attempt:
                 _log.warning(
                     "Process %d cannot yet see what process 0 wrote at %s. Waiting up to %g s, since a "
                     "network filesystem may remember that the folder was missing.",
-                    self.group.index, printable(store.url), patience,
+                    self.group.index, store.url, patience,
                 )  # fmt: skip
             pause = min(pause * 2 or 0.01, self.payload.options.timeout / 10, 1)
             time.sleep(pause)
@@ -194,12 +193,11 @@ def _refuse_taken(store: Store, overwrite: bool) -> None:
     if overwrite and store.exists(layout.MANIFEST):
         return
     names = store.list(depth=2) or ()
-    found, where = format_of(names), printable(store.url)
+    found, where = format_of(names), store.url
     if found is None and any(_STEP_MANIFEST.fullmatch(name) for name in names):
         raise CheckpointExistsError(
             f"{where} holds the steps of a run, which a checkpoint there would hide.",
             remedy="Save to a folder inside it, such as `final`, or through its CheckpointManager.",
-            shell_remedy="Write to a folder inside it, such as one named for a step.",
         )
     if found == "jaxckpt" and not overwrite:
         raise commit.exists_error(store)
@@ -208,5 +206,4 @@ def _refuse_taken(store: Store, overwrite: bool) -> None:
             f"{where} holds a checkpoint in the {found} format.",
             remedy="Save to another path. With overwrite=True its files would stay, but `load` would ignore "
             "them.",
-            shell_remedy="Write to another path.",
         )

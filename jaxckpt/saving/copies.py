@@ -11,9 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt import memory
 from jaxckpt.errors import CorruptCheckpointError
-from jaxckpt.events import Operation
 from jaxckpt.format import layout
 from jaxckpt.format.array_codec import ArrayRecord
 from jaxckpt.format.checksums import BLOCK
@@ -23,11 +21,13 @@ from jaxckpt.format.nodes import Node
 from jaxckpt.format.paths import array_paths
 from jaxckpt.format.side_files import FileRecord
 from jaxckpt.plan.boxes import grid_shape
+from jaxckpt.reporting.events import Operation
+from jaxckpt.runtime import memory
+from jaxckpt.runtime.streaming import batched, stream
 from jaxckpt.saving.files import check_sizes, write_files
 from jaxckpt.saving.portion import Portion
 from jaxckpt.storage.base import Bytes, Copy, Pending, Queue, Read, Store, Write
 from jaxckpt.storage.side_files import SideFile, checked_parts
-from jaxckpt.streaming import batched, stream
 
 _LARGEST_BATCH = 2**24
 _LONGEST_READ = 8 * BLOCK

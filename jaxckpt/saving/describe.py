@@ -24,7 +24,6 @@ from jaxckpt.saving.files import Files, checked_files
 from jaxckpt.saving.plan import Array, SavePlan, chunk_target, plan_save
 from jaxckpt.saving.staging import ShardSource
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable
 from jaxckpt.tree.describe import describe
 
 
@@ -130,7 +129,7 @@ def _grid(
 
 def _refused(keys: Sequence[str], problem: str, remedy: str) -> UnsupportedTypeError:
     return UnsupportedTypeError(
-        f"Cannot save {printable('/'.join(keys)) or 'the array'}: it {problem}.",
+        f"Cannot save {'/'.join(keys) or 'the array'}: it {problem}.",
         remedy=remedy,
         leaf="/".join(keys),
     )

@@ -10,16 +10,16 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 
 from jaxckpt.errors import StorageError, UnsupportedTypeError
-from jaxckpt.events import Operation
 from jaxckpt.format import layout, side_files
 from jaxckpt.format.checksums import BLOCK, block_crcs
 from jaxckpt.format.side_files import FileRecord
+from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.text import printable, size_text
+from jaxckpt.runtime.streaming import batched
 from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Queue, Store, Write
 from jaxckpt.storage.local import failing
 from jaxckpt.storage.side_files import SideFile, in_memory, on_disk
-from jaxckpt.streaming import batched
-from jaxckpt.text import printable, size_text
 
 Files = Mapping[str, bytes | str | os.PathLike[str]]
 _log = logging.getLogger("jaxckpt")
@@ -69,7 +69,6 @@ def check_sizes(files: Mapping[str, SideFile], store: Store) -> None:
                 f"The file {name!r} has {size_text(file.size)}, and the {store.engine} engine can upload "
                 f"{size_text(most)} within the memory limit.",
                 remedy="Raise Options(memory_limit=...).",
-                shell_remedy="Raise --memory-limit.",
                 file=file.where,
             )
 
@@ -110,7 +109,7 @@ def _stream(store: Store, key: str, file: SideFile, operation: Operation) -> byt
             operation.advance(len(part))
 
     if not streamed.create(store, key, parts()):
-        raise StorageError(f"{printable(store.where(key))} appeared during the save.", file=store.where(key))
+        raise StorageError(f"{store.where(key)} appeared during the save.", file=store.where(key))
     return b"".join(crcs)
 
 
@@ -139,7 +138,7 @@ def _walk(name: str, path: str, above: tuple[tuple[int, int], ...]) -> Iterator[
     else:
         what = "a link to a folder above it" if identity in above else "neither a file nor a folder"
         raise UnsupportedTypeError(
-            f"{printable(path)}, which `files` would save as {name!r}, is {what}.",
+            f"{path}, which `files` would save as {name!r}, is {what}.",
             remedy="Leave it out.",
             file=path,
         )

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.text import printable, size_text
+from jaxckpt.reporting.text import printable, size_text
 
 _log = logging.getLogger("jaxckpt")
 
@@ -65,9 +65,7 @@ class Outcome:
         # The lock is taken once and kept, so the failure is logged once whichever thread comes second.
         lost = self._abandoned and isinstance(self.result, BaseException) and not self.collected
         if lost and self._lock.acquire(blocking=False):
-            _log.error(
-                "The save to %s failed, and nothing waited for it: %s", printable(self.url), self.result
-            )
+            _log.error("The save to %s failed, and nothing waited for it: %s", self.url, self.result)
 
 
 class SaveHandle:
@@ -91,7 +89,7 @@ class SaveHandle:
         if not self.done():
             if os.getpid() != self._process:
                 raise CheckpointError(
-                    f"The save to {printable(outcome.url)} began before a fork, and goes on only in the "
+                    f"The save to {outcome.url} began before a fork, and goes on only in the "
                     "parent. Wait for it there."
                 )
             with self._bar():

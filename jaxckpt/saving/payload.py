@@ -8,13 +8,13 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from jaxckpt.events import Operation
 from jaxckpt.format import layout, zarr_metadata
 from jaxckpt.format.side_files import FileRecord
 from jaxckpt.options import Options
 from jaxckpt.plan.objects import warn_if_many
 from jaxckpt.plan.writes import File
 from jaxckpt.processes.group import ProcessGroup
+from jaxckpt.reporting.events import Operation
 from jaxckpt.saving import copies
 from jaxckpt.saving.agreement import check_agreement
 from jaxckpt.saving.files import write_files

@@ -7,8 +7,8 @@ import os
 import threading
 from collections.abc import Callable
 
+from jaxckpt.runtime.streaming import Budget
 from jaxckpt.storage.base import Queue
-from jaxckpt.streaming import Budget
 
 _MOST_RUNNING = 8  # the others wait with no thread
 

@@ -16,10 +16,10 @@ from jaxckpt.options import Options
 from jaxckpt.plan.chunks import CHUNK_TARGET
 from jaxckpt.plan.writes import File, Grid, Share, everything, shares
 from jaxckpt.plan.writes import files as chunk_files
+from jaxckpt.reporting.text import array_text
 from jaxckpt.saving.files import check_sizes
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.side_files import SideFile
-from jaxckpt.text import array_text, printable
 
 
 class Array(NamedTuple):
@@ -30,7 +30,7 @@ class Array(NamedTuple):
 
     @property
     def path(self) -> str:
-        return printable("/".join(self.keys)) or "the root"
+        return "/".join(self.keys) or "the root"
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +121,6 @@ def plan_save(
             f"{worst.path}, whose shards are {array_text(worst.info.dtype, worst.grid.shard_shape)}.",
             remedy="Pad it so that its shards' extents are not large primes, or raise "
             "Options(memory_limit=...).",
-            shell_remedy="Raise --memory-limit.",
             leaf="/".join(worst.keys),
         )
     common = shares(tuple([array.grid for array in arrays[:shared]]), process, process_count)

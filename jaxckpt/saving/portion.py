@@ -10,13 +10,13 @@ import msgpack
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt import collector
 from jaxckpt.format.array_codec import ArrayRecord, decode_arrays, encode_arrays, field
 from jaxckpt.format.manifest import encode_manifest
 from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
 from jaxckpt.format.nodes import Node
 from jaxckpt.format.process_parts import own_parts
 from jaxckpt.format.side_files import FileRecord, decode_files, encode_files
+from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.saving.merge import merge
 
 
@@ -42,7 +42,7 @@ class Portion:
         parts = [encode_node(part) for part in own_parts(self.root)]
         return {**self.chunks, "parts": parts, **encode_arrays(self.records[self.shared :])}
 
-    @collector.paused()
+    @gc_paused()
     def manifest(self, attempt: str, reports: Sequence[Any]) -> tuple[bytes, int]:
         """For process 0's portion and every report: the encoded manifest, and the bytes of its arrays."""
         manifest = merge(attempt, self, self.records, self.compressed, reports)

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt.events import Operation, waiting
 from jaxckpt.format import compression
 from jaxckpt.format.chunk_table import OWN_FILE, table_of
 from jaxckpt.loading.read import Values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
 from jaxckpt.plan.writes import Chunk, File, Grid
+from jaxckpt.reporting.events import Operation, waiting
+from jaxckpt.runtime.streaming import UNCOPIED_SHARE, batched, stream
+from jaxckpt.runtime.workers import Workers, usable_cores
 from jaxckpt.saving import pending
 from jaxckpt.saving.staging import Staging, transfer_threads
 from jaxckpt.storage.base import Bytes, Pending, Queue, Write
-from jaxckpt.streaming import UNCOPIED_SHARE, batched, stream
-from jaxckpt.workers import Workers, usable_cores
 
 _LARGEST_BATCH = 2**24
 _TASK_BYTES = 2**22  # of a pack, for one thread to encode

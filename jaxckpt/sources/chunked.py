@@ -18,13 +18,13 @@ from jaxckpt.format.checksums import BLOCK
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Box, Shape, box_shape, cell_box, cells, slabs, volume, within
 from jaxckpt.plan.reads import Range, clip, in_bytes, plan_reads
+from jaxckpt.runtime.streaming import Budget, batched
+from jaxckpt.runtime.workers import REQUESTS, Workers, usable_cores
 from jaxckpt.sources import decoding
 from jaxckpt.sources.base import All, Fill
 from jaxckpt.sources.decoding import ReadAhead, Region, Stream
 from jaxckpt.sources.locations import Extent, InMemory, Location, WholeFile, reporting_damage
 from jaxckpt.storage.base import Bytes, Copy, Pending, Read, Store
-from jaxckpt.streaming import Budget, batched
-from jaxckpt.workers import REQUESTS, Workers, usable_cores
 
 _LONGEST_READ = 8 * BLOCK
 _SMALL = 2**18  # such a chunk is read whole, however little of it is wanted

@@ -16,7 +16,6 @@ from jaxckpt.sources.hub import HubPath, download, hub_path
 from jaxckpt.sources.own import ReplacedError
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import printable
 
 T = TypeVar("T")
 _RESTARTS = 8
@@ -59,7 +58,7 @@ def _read(source: Source, read: Callable[[Source], T]) -> T:
         if isinstance(error, OSError | CheckpointError):
             raise
         raise _OutOfMemoryError(
-            f"Ran out of memory or address space while reading {printable(source.url)}. {error}".strip(),
-            remedy="Check `ulimit -v`, lower Options(memory_limit=), or load fewer leaves with select=.",
-            shell_remedy="Check `ulimit -v`, or lower --memory-limit.",
+            f"Ran out of memory or address space while reading {source.url}. {error}".strip(),
+            remedy="Check `ulimit -v`, or lower Options(memory_limit=). "
+            "In Python, you can load fewer leaves with select=.",
         ) from error

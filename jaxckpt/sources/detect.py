@@ -15,6 +15,7 @@ from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptChec
 from jaxckpt.format.layout import MANIFEST, ZARR_JSON, attempt_of_folder
 from jaxckpt.format.paths import nodes_by_path
 from jaxckpt.options import Options
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources import names as known
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.names import format_of, step_of
@@ -24,8 +25,6 @@ from jaxckpt.sources.subtree import subtree
 from jaxckpt.sources.untrusted import HEAD_BYTES, bad_file, file_kind, refuse_wrong_file
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import printable
-from jaxckpt.workers import concurrently
 
 # What to ask for where the storage cannot list.
 _PROBES = (
@@ -149,8 +148,8 @@ def _look_above(store: Store, options: Options) -> tuple[Source | None, Sequence
         if (source := subtree(whole, path, store.url)) is not None:
             return source, (), ""
         near = difflib.get_close_matches(path, [*nodes_by_path(whole.root)][:10_000], 1)
-        hint = f"{_at(above)} is a checkpoint, but has nothing at {printable(path)}."
-        return None, beside, hint + "".join(f" Did you mean {printable(other)}?" for other in near)
+        hint = f"{_at(above)} is a checkpoint, but has nothing at {path}."
+        return None, beside, hint + "".join(f" Did you mean {other}?" for other in near)
     return None, beside or (), ""
 
 
@@ -256,12 +255,13 @@ def _why_none(
     )
     if steps:
         latest = steps[-1][1]
-        manager = ' or use CheckpointManager(directory).load("latest")' if latest + "/" in children else ""
+        manager = (
+            ' In Python, use CheckpointManager(directory).load("latest").' if latest + "/" in children else ""
+        )
         return CheckpointNotFoundError(
             f"{_at(store)} is a run directory, not one checkpoint. Its steps are "
             f"{_some([str(step) for step, _ in steps])}.",
-            remedy=f"Pass one of them, such as {printable(store.where(latest))}{manager}.",
-            shell_remedy=f"Pass one of them, such as {printable(store.where(latest))}.",
+            remedy=f"Pass one of them, such as {store.where(latest)}.{manager}",
         )
     if inner := [child.rstrip("/") for child, below in children.items() if format_of(below)]:
         return CheckpointNotFoundError(
@@ -312,15 +312,14 @@ def _nothing_there(store: Store, beside: Sequence[str], hint: str) -> Checkpoint
         best_by = ", best_by=..." if name == "best" else ""
         return CheckpointNotFoundError(
             f"There is no checkpoint at {_at(store)}: a run's folders are named by step.",
-            remedy=f'Use CheckpointManager("{printable(folder)}"{best_by}).load("{name}"), or pass a step\'s '
-            f"path.",
+            remedy=f'Use CheckpointManager("{folder}"{best_by}).load("{name}"), or pass a step\'s path.',
         )
     if (step := step_of(name)) is not None:
         steps = sorted((abs(n - step), other) for other in beside if (n := step_of(other)) is not None)
         near = [other for _, other in steps[:3]]
     else:
         near = difflib.get_close_matches(name, beside[:10_000])
-    hint = f"Did you mean {' or '.join(map(printable, near))}?" if near else hint or "Check the path."
+    hint = f"Did you mean {' or '.join(near)}?" if near else hint or "Check the path."
     return CheckpointNotFoundError(f"There is no checkpoint at {_at(store)}.", remedy=hint)
 
 
@@ -347,9 +346,9 @@ def _reopen(url: str, options: Options) -> Store:
 
 
 def _at(store: Store) -> str:
-    return printable(store.url)
+    return store.url
 
 
 def _some(names: Sequence[str]) -> str:
     shown = names if len(names) <= 12 else [*names[:3], f"... ({len(names) - 9} more)", *names[-6:]]
-    return ", ".join(map(printable, shown))
+    return ", ".join(shown)

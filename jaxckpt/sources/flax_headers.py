@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections import deque
 
 from jaxckpt.options import Options
+from jaxckpt.runtime.workers import REQUESTS, concurrently
 from jaxckpt.sources.probing import FIRST_READ
 from jaxckpt.storage.base import Store
-from jaxckpt.workers import REQUESTS, concurrently
 
 _SMALL_ARRAY = 2**21  # reading through one costs less than a request to skip it
 _REQUEST = 2**23

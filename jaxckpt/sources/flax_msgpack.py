@@ -26,7 +26,6 @@ from jaxckpt.sources.untrusted import (
     truncated,
 )
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # extension types; the last is Orbax's
 _CHUNKED = "__msgpack_chunked_array__"
@@ -133,8 +132,7 @@ class _Scan:
         if kind == "text" and value.startswith("//GDAPlaceholder:"):
             file = self._store.where(self._key)
             raise UnsupportedTypeError(
-                f"{printable(file)} keeps {printable(brief(value[17:]))} outside the file, in a `_gda` "
-                f"folder.",
+                f"{file} keeps {brief(value[17:])} outside the file, in a `_gda` folder.",
                 remedy="Restore it with Flax once, and save the result with jaxckpt.",
                 leaf=value[17:],
                 file=file,

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from jaxckpt import events
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.format.manifest import attempt_of
 from jaxckpt.options import Options
+from jaxckpt.reporting import events
+from jaxckpt.reporting.text import printable, some
+from jaxckpt.runtime.workers import Workers
 from jaxckpt.sources.names import OPENED_BY_PATH, PICKLES, UNREAD_WEIGHTS, format_of, safetensors_entries
 from jaxckpt.sources.untrusted import NEVER_OPENED, expect, inside, parsing, read_object
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import printable, some
-from jaxckpt.workers import Workers
 
 _URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*?))?/*", re.I | re.S)
 _OTHER_WEIGHTS = (*UNREAD_WEIGHTS, *OPENED_BY_PATH, ".safetensors", ".onnx", ".onnx_data", ".tflite")
@@ -80,7 +80,7 @@ def _checkpoint_in(place: HubPath, folder: str, names: Sequence[str]) -> tuple[s
     entries = entries or [name for name in top if name.lower().endswith(OPENED_BY_PATH)]
     if len(entries) == 1:
         return prefix + entries[0], [prefix + entries[0]]
-    url = printable(place.url)
+    url = place.url
     if entries:
         raise CheckpointNotFoundError(
             f"{url} holds several checkpoints: {some(entries)}.", remedy="Add one to the URL."
@@ -89,7 +89,7 @@ def _checkpoint_in(place: HubPath, folder: str, names: Sequence[str]) -> tuple[s
     pickled = any(name.lower().endswith(PICKLES) for name in top)
     raise CheckpointNotFoundError(
         f"There is no checkpoint that jaxckpt reads at {url}. "
-        f"{printable(_joined(place.repo, folder).rstrip('/'))} "
+        f"{_joined(place.repo, folder).rstrip('/')} "
         f"holds {some(held, 20) or 'nothing'}.",
         remedy=NEVER_OPENED if pickled else "Check the path, or add the checkpoint's folder to the URL.",
     )
@@ -157,7 +157,7 @@ class _Repo:
     def _failing(self) -> Iterator[None]:
         from huggingface_hub import errors
 
-        place, url = self._place, printable(self._place.url)
+        place, url = self._place, self._place.url
         try:
             yield
         except errors.RevisionNotFoundError as error:
@@ -178,7 +178,7 @@ class _Repo:
                     f"The Hugging Face hub refused {url} ({status}).", remedy=_LOG_IN
                 ) from error
             raise StorageError(
-                f"Could not download {url}: {printable(str(error) or type(error).__name__)}",
+                f"Could not download {url}: {str(error) or type(error).__name__}",
                 remedy="Check the connection, HF_HUB_OFFLINE, and the free space of the hub's cache.",
             ) from error
 

@@ -19,6 +19,7 @@ from jaxckpt.format.layout import MANIFEST
 from jaxckpt.format.nodes import ArrayRef, Branch, Node
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, box_shape, slab_shape, slabs, whole, within
+from jaxckpt.runtime.workers import Workers, concurrently
 from jaxckpt.sources import decoding, zips
 from jaxckpt.sources.base import All, Fill, Reader, Source, SourceDefaults
 from jaxckpt.sources.locations import reporting_damage
@@ -34,7 +35,6 @@ from jaxckpt.sources.untrusted import (
     parsing,
 )
 from jaxckpt.storage.base import Pending, Store
-from jaxckpt.workers import Workers, concurrently
 
 _THREADS = 8
 _BLOCKS_HELD = 5  # by a thread: stored, decoded in pieces and whole, the one before, and a slab

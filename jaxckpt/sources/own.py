@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt import collector
 from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from jaxckpt.format import layout, limits
 from jaxckpt.format.arrays import ArrayInfo
@@ -23,13 +22,13 @@ from jaxckpt.format.nodes import Node
 from jaxckpt.format.paths import array_paths
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, grid_shape
+from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.sources.base import Fill, Reader
 from jaxckpt.sources.chunked import ChunkReader, StoredArray, best_read_whole
 from jaxckpt.sources.locations import Extent
 from jaxckpt.sources.own_files import file_faults
 from jaxckpt.storage.base import Pending, Store, damaged
 from jaxckpt.storage.side_files import SideFile, checked_parts
-from jaxckpt.text import printable
 
 _FIRST_READ = 2**26  # nearly every manifest fits, and so takes one request
 _WORTH_A_LOOK = 2**30
@@ -51,7 +50,7 @@ def open_own(store: Store, options: Options) -> OwnSource | None:
         if (store.size(layout.MANIFEST) or 0) > limits.MANIFEST_BYTES:
             raise unreadable(where, f"it is over the limit of {limits.MANIFEST_BYTES:,} bytes")
         data = store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES)
-    with collector.paused():
+    with gc_paused():
         return None if data is None else OwnSource(store, options, decode_manifest(data, where))
 
 
@@ -164,12 +163,10 @@ class OwnSource:
         data = self.store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES)
         if data is None:
             raise CheckpointNotFoundError(
-                f"{printable(self.url)} was deleted while it was being read. Load a checkpoint that is kept."
+                f"{self.url} was deleted while it was being read. Load a checkpoint that is kept."
             )
         if attempt_of(data) not in (self.manifest.attempt, None):
-            raise ReplacedError(
-                f"{printable(self.url)} was overwritten while it was being read. Read it again."
-            )
+            raise ReplacedError(f"{self.url} was overwritten while it was being read. Read it again.")
 
     @contextlib.contextmanager
     def still_current(self) -> Iterator[None]:

@@ -11,9 +11,8 @@ from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.paths import array_paths
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import cells, whole
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable
-from jaxckpt.workers import concurrently
 
 _LARGEST_DOCUMENT = 2**20
 
@@ -24,7 +23,7 @@ def file_faults(store: Store, manifest: Manifest, options: Options) -> list[str]
     sizes = {layout.pack_key(attempt, name): ("A pack", size) for name, size in manifest.packs}
     for array, record in enumerate(manifest.arrays):
         if record.zarr:
-            owner = f"Leaf {printable(names.get(array, '?'))}"
+            owner = f"Leaf {names.get(array, '?')}"
             lengths = manifest.chunks.length[manifest.first_row[array] : manifest.first_row[array + 1]]
             for cell, length in zip(cells(whole(record.info.shape), record.chunk_shape), lengths.tolist()):
                 sizes[layout.chunk_key(attempt, record.zarr, cell)] = owner, length
@@ -41,7 +40,6 @@ def zarr_documents(store: Store, manifest: Manifest, options: Options) -> dict[s
             raise CorruptCheckpointError(
                 fault,
                 remedy="Rewrite the checkpoint with jaxckpt.convert, which does not need that file.",
-                shell_remedy="Rewrite the checkpoint with `jaxckpt convert`, which does not need that file.",
                 file=store.where(key),
             )
         documents[key] = data
@@ -71,9 +69,7 @@ def _overlong(store: Store, key: str, owner: str, expected: int) -> str | None:
     size = store.size(key)
     if size is None or size <= expected:  # reading it has found those
         return None
-    return (
-        f"{owner} is damaged: {printable(store.where(key))} has {size:,} bytes, and should have {expected:,}."
-    )
+    return f"{owner} is damaged: {store.where(key)} has {size:,} bytes, and should have {expected:,}."
 
 
 def _wrong(store: Store, key: str, leaf: str | None, expected: bytes, data: bytes | None) -> str | None:
@@ -83,6 +79,6 @@ def _wrong(store: Store, key: str, leaf: str | None, expected: bytes, data: byte
             document["attributes"] = {}  # they are free for others to use, and do not affect the values
         if document == json.loads(expected):
             return None
-    owner = "a group" if leaf is None else f"leaf {printable(leaf)}"
+    owner = "a group" if leaf is None else f"leaf {leaf}"
     problem = "is missing" if data is None else "does not agree with the manifest"
-    return f"The Zarr metadata of {owner} is damaged: {printable(store.where(key))} {problem}."
+    return f"The Zarr metadata of {owner} is damaged: {store.where(key)} {problem}."

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, StorageError
 from jaxckpt.options import Options
+from jaxckpt.runtime.workers import REQUESTS, concurrently
 from jaxckpt.storage.base import Entry, Store
-from jaxckpt.workers import REQUESTS, concurrently
 
 T = TypeVar("T")
 FIRST_READ = 2**16  # holds most headers and small files

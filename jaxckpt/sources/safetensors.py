@@ -9,6 +9,7 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.dtypes import dtype_named
 from jaxckpt.format.nodes import ArrayRef, Branch
 from jaxckpt.options import Options
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.locations import Extent
 from jaxckpt.sources.probing import FIRST_READ
@@ -27,7 +28,6 @@ from jaxckpt.sources.untrusted import (
     truncated,
 )
 from jaxckpt.storage.base import Store
-from jaxckpt.workers import concurrently
 
 HEADER_BYTES = 100_000_000  # the format's own limit
 DTYPES = {

@@ -15,7 +15,6 @@ from jaxckpt.errors import CheckpointError, CorruptCheckpointError
 from jaxckpt.format import limits
 from jaxckpt.format.nodes import Branch, Node, Value
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable
 
 T = TypeVar("T")
 
@@ -88,7 +87,7 @@ def refuse_wrong_file(store: Store, key: str, head: bytes) -> None:
 
 def bad_file(store: Store, key: str, problem: str, remedy: str = AGAIN) -> CorruptCheckpointError:
     file = store.where(key)
-    return CorruptCheckpointError(f"{printable(file)} {printable(problem)}.", remedy=remedy, file=file)
+    return CorruptCheckpointError(f"{file} {problem}.", remedy=remedy, file=file)
 
 
 @contextlib.contextmanager

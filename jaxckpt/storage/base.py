@@ -9,7 +9,6 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.errors import CorruptCheckpointError, StorageError
-from jaxckpt.text import printable
 
 T_co = TypeVar("T_co", covariant=True)
 Bytes = npt.NDArray[np.uint8]
@@ -199,11 +198,9 @@ class Store(Protocol):
 def damaged(store: Store, key: str, leaf: str, problem: str) -> CorruptCheckpointError:
     """The error for a file that does not hold what was saved. `problem` reads like "is missing"."""
     return CorruptCheckpointError(
-        f"Leaf {printable(leaf)} is damaged: {printable(store.where(key))} {problem}.",
+        f"Leaf {leaf} is damaged: {store.where(key)} {problem}.",
         remedy="Copy the checkpoint again from its origin, or use an earlier one. "
-        "`jaxckpt verify` lists all the damage, and select= loads the other leaves.",
-        shell_remedy="Copy the checkpoint again from its origin, or use an earlier one. "
-        "`jaxckpt verify` lists all the damage, and `jaxckpt convert --select` copies the other leaves.",
+        "`jaxckpt verify` lists all the damage, and jaxckpt.convert or a load with select= gets the rest.",
         leaf=leaf,
         file=store.where(key),
     )

@@ -20,7 +20,6 @@ from jaxckpt.format import layout, limits
 from jaxckpt.format.manifest import Manifest, TooNewError, attempt_of, decode_manifest
 from jaxckpt.storage.base import InDoubtError, NotDurableError, Store
 from jaxckpt.storage.local import NO_SPACE
-from jaxckpt.text import printable
 
 _log = logging.getLogger("jaxckpt")
 
@@ -33,7 +32,7 @@ class OtherWriterError(CoordinationError, StorageError):
 
 def other_writer(store: Store, did: str) -> OtherWriterError:
     return OtherWriterError(
-        f"Another writer is using {printable(store.url)}, and {did}.",
+        f"Another writer is using {store.url}, and {did}.",
         remedy="Let one job write there at a time. Look for an earlier job that is still running, and for "
         "hosts that have not called jax.distributed.initialize().",
         file=store.url,
@@ -132,9 +131,8 @@ def _settle(store: Store, attempt: str, error: StorageError | None, overwrite: b
 def exists_error(store: Store, more: str = "") -> CheckpointExistsError:
     """The error for a save that finds a checkpoint in its place."""
     return CheckpointExistsError(
-        f"A checkpoint already exists at {printable(store.url)}.{more}",
+        f"A checkpoint already exists at {store.url}.{more}",
         remedy="Save to another path, or pass overwrite=True to replace it.",
-        shell_remedy="Write to another path, or pass --overwrite to replace it.",
         file=store.url,
     )
 
@@ -151,7 +149,7 @@ def discard(
         if not keep_folder:
             store.delete(["/"])
     except Exception as error:
-        where = printable(store.where(layout.data_folder(attempt)))
+        where = store.where(layout.data_folder(attempt))
         _log.warning("Left the unused folder %s, which `jaxckpt clean` removes. %s", where, error)
 
 

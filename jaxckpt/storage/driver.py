@@ -14,9 +14,9 @@ import numpy as np
 from jaxckpt.errors import StorageError
 from jaxckpt.format.checksums import BLOCK
 from jaxckpt.options import Options
+from jaxckpt.runtime.workers import usable_cores
 from jaxckpt.storage.base import Bytes, Store
 from jaxckpt.storage.failures import failure, storage_error
-from jaxckpt.workers import usable_cores
 
 _IN_PLACE_FROM = 2 * 2**20  # below this, copying a file's bytes costs less than opening an array on them
 _PLAIN_BYTES = {"dtype": "|u1", "compressor": None, "fill_value": None, "order": "C", "filters": None}

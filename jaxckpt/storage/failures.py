@@ -6,7 +6,6 @@ import errno
 import os
 
 from jaxckpt.errors import StorageError
-from jaxckpt.text import printable
 
 _PERMISSION = "Check the owner and permissions of it and of the folders above it."
 _OPEN_FILES = "Raise the limit on open files (`ulimit -n`), or lower Options(threads=)."
@@ -51,13 +50,11 @@ def failure(
     remedy: str,
     code: int | None = None,
     kind: type[StorageError] = StorageError,
-    shell_remedy: str | None = None,
 ) -> StorageError:
     """A `StorageError` in the form that they all have."""
     error = kind(
-        f"Could not {action} {printable(where)}: {printable(cause).rstrip('.')}.",
+        f"Could not {action} {where}: {cause.rstrip('.')}.",
         remedy=remedy,
-        shell_remedy=shell_remedy,
         file=where,
     )
     error.errno = code  # set apart, since OSError would print "[Errno n]" if it also had a strerror

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxckpt import memory
 from jaxckpt.errors import StorageError
 from jaxckpt.options import Options
+from jaxckpt.runtime import memory
 from jaxckpt.storage.base import Entry, NotDurableError, Queue
 from jaxckpt.storage.failures import failure, storage_error
 

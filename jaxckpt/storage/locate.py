@@ -9,9 +9,9 @@ from pathlib import PurePath
 from urllib.parse import unquote
 
 from jaxckpt.options import Options
+from jaxckpt.reporting.text import printable
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.local import LocalStore
-from jaxckpt.text import printable
 
 _REMOTE = ("s3", "gs", "az", "http", "https")
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)

@@ -9,10 +9,9 @@ import os
 from collections.abc import Mapping
 
 from jaxckpt.errors import CorruptCheckpointError
-from jaxckpt.events import Event, Listener
 from jaxckpt.format import layout
+from jaxckpt.reporting.events import Event, Listener
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable
 
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _ORBAX_METRICS = "metrics/metrics"
@@ -31,7 +30,7 @@ def read_metrics(folder: Store, owner: str) -> dict[str, float]:
             if file == _ORBAX_METRICS and isinstance(parse_json(data), list | int | float):
                 continue  # Orbax takes any tree as metrics, but only named ones can be ranked
             raise CorruptCheckpointError(
-                f"The metrics in {printable(folder.where(file))} cannot be read: {printable(str(error))}.",
+                f"The metrics in {folder.where(file)} cannot be read: {error!s}.",
                 remedy="Repair or remove that file. The checkpoint does not depend on it.",
                 file=folder.where(file),
             ) from None

@@ -12,11 +12,12 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from jaxckpt import events, memory
 from jaxckpt.options import Options
+from jaxckpt.reporting import events
+from jaxckpt.runtime import memory
+from jaxckpt.runtime.workers import usable_cores
 from jaxckpt.storage.base import Pending, Read, Store, Write, damaged
 from jaxckpt.storage.failures import storage_error
-from jaxckpt.workers import usable_cores
 
 if TYPE_CHECKING:
     from jaxckpt import _native

@@ -12,13 +12,13 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from jaxckpt import events
 from jaxckpt.format.checksums import BLOCK
+from jaxckpt.reporting import events
+from jaxckpt.runtime.streaming import Budget
+from jaxckpt.runtime.workers import Workers
 from jaxckpt.storage.base import Bytes, Pending, Read, Store, Write, damaged
 from jaxckpt.storage.driver import Driver
 from jaxckpt.storage.scatter import Piece, Request, plan_requests, scatter, split_request
-from jaxckpt.streaming import Budget
-from jaxckpt.workers import Workers
 
 try:  # google-crc32c holds the GIL, and one core cannot checksum all that a fast link carries
     from jaxckpt._native import block_crcs

@@ -12,7 +12,6 @@ from jaxckpt.format.checksums import BLOCK, block_crcs
 from jaxckpt.format.side_files import FileRecord
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.local import failing
-from jaxckpt.text import printable
 
 _LARGEST_READ = 2**24
 
@@ -41,7 +40,7 @@ def _unchanged_parts(path: str, then: os.stat_result) -> Iterator[bytes]:
         whole, now = not left and not file.read(1), os.fstat(file.fileno())
     if not whole or (now.st_ino, now.st_mtime_ns) != (then.st_ino, then.st_mtime_ns):
         raise StorageError(
-            f"{printable(path)} changed while it was being saved.",
+            f"{path} changed while it was being saved.",
             remedy="Finish writing it before the save, or pass its bytes in `files`.",
             file=path,
         )
@@ -62,7 +61,7 @@ def checked_parts(store: Store, key: str, record: FileRecord) -> Iterator[bytes]
 
 def _damaged(store: Store, key: str, problem: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(
-        f"A file saved with the tree is damaged: {printable(store.where(key))} {problem}.",
+        f"A file saved with the tree is damaged: {store.where(key)} {problem}.",
         remedy="Copy the checkpoint again from its origin, or use an earlier one. Its tree may still load.",
         file=store.where(key),
     )

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, cast
 from jaxckpt.errors import StorageError
 from jaxckpt.storage.base import Bytes, Store
 from jaxckpt.storage.local import LocalStore, create_file, failing, sync_file
-from jaxckpt.text import printable
 
 if TYPE_CHECKING:
     from jaxckpt.storage.remote.store import RemoteStore
@@ -37,9 +36,7 @@ def move(store: Store, key: str, new_key: str) -> None:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.replace(store.where(key), path)
         return
-    changed = StorageError(
-        f"{printable(store.where(key))} changed while it was moved.", file=store.where(key)
-    )
+    changed = StorageError(f"{store.where(key)} changed while it was moved.", file=store.where(key))
 
     def parts(size: int, step: int) -> Iterator[bytes]:
         for at in range(0, size, step):

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxckpt.format.values import BASIC, NOT_A_VALUE, Placeholder, recorded
-from jaxckpt.text import printable, shortened
+from jaxckpt.reporting.text import shortened
 from jaxckpt.tree import equinox, stateful
 from jaxckpt.tree.containers import attributes, is_abstract, is_array, is_instance
 
@@ -182,4 +182,4 @@ def _trail(at: _Reached | None) -> str:
         steps.append(at.step)
         at = at.parent
     trail = "".join(reversed(steps))
-    return trail and f" at `{printable(shortened(trail, 120))}`"
+    return trail and f" at `{shortened(trail, 120)}`"

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format.values import BASIC, NOT_A_VALUE, class_name, recorded_key
-from jaxckpt.text import printable, shortened
+from jaxckpt.reporting.text import shortened
 
 T = TypeVar("T")
 Rebuild = Callable[..., Any]
@@ -43,7 +43,7 @@ class Unsupported(Exception):
 
     def at(self, keys: Sequence[str], tree: str = "the tree") -> UnsupportedTypeError:
         path = "/".join(keys)
-        subject = f"`{printable(shortened(path, 300))}` in {tree}" if keys else f"The root of {tree}"
+        subject = f"`{shortened(path, 300)}` in {tree}" if keys else f"The root of {tree}"
         return UnsupportedTypeError(f"{subject} {self.args[0]}.", remedy=self.args[1], leaf=path)
 
 

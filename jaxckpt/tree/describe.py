@@ -19,7 +19,7 @@ from jaxckpt.format.nodes import SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Va
 from jaxckpt.format.paths import key_text
 from jaxckpt.format.process_parts import with_parts
 from jaxckpt.format.values import BASIC, NOT_A_VALUE, Placeholder, class_name, recorded, recorded_key
-from jaxckpt.text import printable, size_text, some
+from jaxckpt.reporting.text import size_text, some
 from jaxckpt.tree import callables, equinox, flax, stateful
 from jaxckpt.tree.containers import (
     BY_CLASS,
@@ -274,7 +274,7 @@ class _Walk:
             known, rank = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key), rank + 1
         if not known:
             remedy = "Convert it with `astype`, or save its parts as separate leaves."
-            raise Unsupported(f"has dtype {printable(str(dtype))}, which cannot be stored", remedy).at(texts)
+            raise Unsupported(f"has dtype {dtype!s}, which cannot be stored", remedy).at(texts)
         if rank > limits.RANK:
             raise Unsupported(f"has {rank} dimensions, and the limit is {limits.RANK}", "Reshape it.").at(
                 texts

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.paths import distinct
-from jaxckpt.text import some
+from jaxckpt.reporting.text import some
 from jaxckpt.tree.containers import Unsupported, is_array
 
 _OPTIMIZER, _METRICS = "optimizer_variables", "metrics_variables"

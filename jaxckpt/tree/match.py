@@ -15,7 +15,7 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import Leaf, below, enclosing, leaves, nodes_by_path
 from jaxckpt.format.values import NOT_A_VALUE, Placeholder, recorded
-from jaxckpt.text import some
+from jaxckpt.reporting.text import some
 from jaxckpt.tree import callables, fit
 from jaxckpt.tree.containers import Unsupported, is_abstract, is_array
 from jaxckpt.tree.describe import unsupported_leaf
@@ -381,8 +381,10 @@ class _Matcher:
                 Difference(saved.path, "saved, but not in `like`", fix, "checkpoint")
             )
         if allowed and not differences:
-            lines = "\n".join(listed(allowed))
-            logging.getLogger("jaxckpt").warning("%s is loaded in part. Left out:\n%s", self.where, lines)
+            lines = listed(allowed)
+            logging.getLogger("jaxckpt").warning(
+                "%s is loaded in part. Left out:" + "\n%s" * len(lines), self.where, *lines
+            )
         return differences
 
 

@@ -13,7 +13,7 @@ from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.paths import below, enclosing, joined
 from jaxckpt.format.values import EnumMember, Placeholder, ScalarType
-from jaxckpt.text import array_text, printable, shortened, some
+from jaxckpt.reporting.text import array_text, printable, shortened, some
 from jaxckpt.tree.template import Flattened, Template, TemplateLeaf
 
 _LIKE = "The second argument is `like`, a tree for the result to resemble."
@@ -92,7 +92,7 @@ def mismatch(
             lines.append(f"To load everything else, pass select={_globs([*select, *excluded])}.")
         if len(missing) + len(surplus) == count and not any(d.fix for d in differences):
             lines.append("To load the paths that both have, pass partial=True.")
-    return MismatchError("\n".join(problem), remedy="\n".join(lines), leaf=differences[0].path)
+    return MismatchError(problem[0], details=problem[1:], remedy=lines, leaf=differences[0].path)
 
 
 def listed(differences: Sequence[Difference]) -> list[str]:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxckpt.errors import MismatchError, UnsupportedTypeError
 from jaxckpt.format.process_parts import GRAIN_FILE
 from jaxckpt.format.values import NOT_A_VALUE, recorded
-from jaxckpt.text import printable
+from jaxckpt.reporting.text import printable
 from jaxckpt.tree import keras
 from jaxckpt.tree.containers import is_instance
 
@@ -75,8 +75,8 @@ def from_grain(obj: Any, files: Mapping[str, str], path: str, process: tuple[int
     if name not in files:
         counts = sorted({found[2] for file in files if (found := GRAIN_FILE.fullmatch(file))})
         raise MismatchError(
-            f"`{printable(path)}` has no {name}. Grain saved it from {' or '.join(counts)} processes.",
-            remedy=f'Run as many processes, or start the data anew with select="!{printable(path)}".',
+            f"`{path}` has no {name}. Grain saved it from {' or '.join(counts)} processes.",
+            remedy=f'Run as many processes, or start the data anew with select="!{path}".',
             leaf=path,
         )
     return files[name].encode() if isinstance(state_of(obj), bytes) else json.loads(files[name])

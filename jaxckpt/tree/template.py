@@ -18,7 +18,6 @@ from jaxckpt.format.nodes import WRAPPERS, ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import Leaf, distinct, joined, key_text, nodes_by_path
 from jaxckpt.format.process_parts import GRAIN_FILE
 from jaxckpt.format.values import imported_class, revived
-from jaxckpt.text import printable
 from jaxckpt.tree import flax, stateful
 from jaxckpt.tree.containers import (
     BY_NAME,
@@ -321,7 +320,7 @@ def from_saved(
         logging.getLogger("jaxckpt").warning(
             "No type is registered as '%s', so it is returned as the tree that its `encode` gave. "
             "Call jaxckpt.register before loading to get the object.",
-            printable(name),
+            name,
         )
     return made
 

@@ -41,7 +41,7 @@ def test_a_shard_larger_than_a_slot_loads_in_parts_within_the_limits(saved, spec
 
 def test_slots_are_few_pinned_and_used_again(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxckpt.loading.plan._PINNED_SLOT", 2**17)
-    monkeypatch.setattr("jaxckpt.memory._WINDOW", 2**21)
+    monkeypatch.setattr("jaxckpt.runtime.memory._WINDOW", 2**21)
     jaxckpt.save(tmp_path, W, options=Options(memory_limit=2**21))
     with accelerators() as gpus:
         assert_holds(jaxckpt.load(tmp_path, to=jax.devices()[1]), W)

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import Options, memory
+from jaxckpt import Options
 from jaxckpt.devices import pinned, shards, snapshots, transfers
 from jaxckpt.format import compression
-from jaxckpt.streaming import Budget
+from jaxckpt.runtime import memory
+from jaxckpt.runtime.streaming import Budget
 from tests.accelerator import GIB, accelerators
 from tests.rig import MIB, assert_holds, mesh_of, on, ramp, stalled_writes, watching
 

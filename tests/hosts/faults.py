@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 import jaxckpt
-from jaxckpt import events
+from jaxckpt.reporting import events
 from tests.hosts.trees import state
 
 EVERYONES = ["compare", "begin", "write", "sync"]

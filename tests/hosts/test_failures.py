@@ -10,7 +10,8 @@ import jax
 import pytest
 
 import jaxckpt
-from jaxckpt import CoordinationError, Options, SaveStats, events
+from jaxckpt import CoordinationError, Options, SaveStats
+from jaxckpt.reporting import events
 from jaxckpt.storage.local import LocalStore
 from tests.cluster import Cluster, Ended
 from tests.hosts import faults

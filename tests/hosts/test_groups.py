@@ -16,11 +16,11 @@ import jaxckpt
 from bench.coordination import Metered, send_for_all
 from jaxckpt import CoordinationError, Options
 from jaxckpt.devices.jax_internals import key_value_client
-from jaxckpt.events import Operation
 from jaxckpt.processes import group as groups
 from jaxckpt.processes import service
 from jaxckpt.processes.group import DistributedGroup, join, share, together
-from jaxckpt.workers import Workers
+from jaxckpt.reporting.events import Operation
+from jaxckpt.runtime.workers import Workers
 from tests.cluster import ROOT, Cluster
 
 TIMEOUT = 1.5

@@ -18,9 +18,10 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import CheckpointManager, CoordinationError, Options, PerProcess, Stateful, StorageError, events
+from jaxckpt import CheckpointManager, CoordinationError, Options, PerProcess, Stateful, StorageError
 from jaxckpt.format import layout
 from jaxckpt.manager.local import uploads
+from jaxckpt.reporting import events
 from jaxckpt.storage.local import LocalStore
 from jaxckpt.storage.locate import open_store
 from tests.cluster import Cluster

@@ -5,8 +5,8 @@ from unittest import mock
 import jax
 
 import jaxckpt
-from jaxckpt import logs
 from jaxckpt.devices.jax_internals import key_value_client
+from jaxckpt.reporting import logs
 from tests.test_logs import warnings_as_they_come
 
 

@@ -11,7 +11,8 @@ import jax
 import pytest
 
 import jaxckpt
-from jaxckpt import CheckpointManager, Options, events
+from jaxckpt import CheckpointManager, Options
+from jaxckpt.reporting import events
 from jaxckpt.storage.local import LocalStore
 from tests.hosts.trees import state
 from tests.manager.runs import entries, fill, intercepted, tree, value

@@ -329,7 +329,7 @@ def host_peak(path):
     """Each part is reduced to a row, so that the memory traced is the load's own."""
     tracemalloc.start()
     try:
-        with mock.patch("jaxckpt.memory.HUGE_PAGE", math.inf):  # mappings are not traced
+        with mock.patch("jaxckpt.runtime.memory.HUGE_PAGE", math.inf):  # mappings are not traced
             jaxckpt.load(
                 path,
                 to="numpy",

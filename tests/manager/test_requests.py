@@ -6,8 +6,8 @@ import pytest
 
 from jaxckpt import CheckpointManager, Options
 from jaxckpt.format import layout
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.storage.locate import open_store
-from jaxckpt.workers import concurrently
 from tests.manager.runs import PATIENCE, fill, tree, value
 
 STEPS = 40

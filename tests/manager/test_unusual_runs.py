@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import CheckpointManager, Options, StorageError, events
+from jaxckpt import CheckpointManager, Options, StorageError
 from jaxckpt.format import layout
 from jaxckpt.format.checksums import crc32c
 from jaxckpt.manager.directory import UNFINISHED, UNFINISHED_STAGED
+from jaxckpt.reporting import events
 from jaxckpt.saving.pending import PathLock
 from jaxckpt.storage import commit
 from jaxckpt.storage.locate import open_store

@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 import jaxckpt
-from jaxckpt import CheckpointManager, events
+from jaxckpt import CheckpointManager
+from jaxckpt.reporting import events
 from tests.manager.runs import failing_commits
 from tests.reliability import checker
 from tests.reliability.checker import ONE_THREAD, SOAK, contents, counts, options, rebuild, some, state

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import CorruptCheckpointError, Options, events
+from jaxckpt import CorruptCheckpointError, Options
 from jaxckpt.format.manifest import decode_manifest, encode_manifest
+from jaxckpt.reporting import events
 from jaxckpt.saving import pending
 from jaxckpt.storage import commit
 from jaxckpt.storage.locate import open_store

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import Options, events
+from jaxckpt import Options
+from jaxckpt.reporting import events
 from jaxckpt.saving.pending import shared
 from tests.rig import MIB, assert_holds, mesh_of, on, ramp, stalled_writes, watching
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import Options, events
+from jaxckpt import Options
 from jaxckpt.format import compression
+from jaxckpt.reporting import events
 from tests.rig import MIB, stalled_writes
 
 

@@ -16,8 +16,8 @@ import pytest
 from flax import serialization
 
 import jaxckpt
+from jaxckpt.loading.verify import find_faults
 from jaxckpt.sources.orbax.ocdbt import MANIFEST
-from jaxckpt.verification import find_faults
 from tests.sources import handmade
 from tests.sources.reading import opened, read_all, sample
 from tests.sources.test_safetensors import TENSORS, split

@@ -11,6 +11,7 @@ import zstandard
 
 import jaxckpt
 from jaxckpt import CorruptCheckpointError
+from jaxckpt.loading.verify import find_faults
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import box_shape, slabs, whole, within
 from jaxckpt.sources import decoding
@@ -18,7 +19,6 @@ from jaxckpt.sources.base import Fill
 from jaxckpt.sources.locations import read_now
 from jaxckpt.sources.orbax.ocdbt import read_index
 from jaxckpt.storage.locate import open_store
-from jaxckpt.verification import find_faults
 from tests.sources import handmade
 from tests.sources.handmade import orbax_array, varint
 from tests.sources.reading import assert_same, opened, read_all, read_boxes, sample

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import jaxckpt
 from jaxckpt import CorruptCheckpointError
-from jaxckpt.verification import find_faults
+from jaxckpt.loading.verify import find_faults
 from tests.sources.handmade import safetensors_bytes
 from tests.sources.reading import assert_same, opened, read_all
 

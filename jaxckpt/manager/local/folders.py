@@ -27,7 +27,6 @@ from jaxckpt.saving.portion import Portion, decode_portion
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.metrics import decode_metrics, encode_metrics
-from jaxckpt.text import printable
 
 _log = logging.getLogger("jaxckpt")
 _PORTION = "portion.msgpack"
@@ -139,7 +138,7 @@ def read(run: Store, folder: Folder) -> Saved | None:
         portion = decode_portion(field(fields, "portion", bytes))
         return Saved(folder, portion, metrics, field(fields, "overwrite", bool))
     except (ValueError, StorageError) as error:
-        _log.warning("Ignoring the local step in %s, which cannot be read. %s", printable(store.url), error)
+        _log.warning("Ignoring the local step in %s, which cannot be read. %s", store.url, error)
         return None
 
 
@@ -150,6 +149,6 @@ def remove(run: Store, doomed: Iterable[Folder]) -> None:
         try:
             store.delete([_PORTION])
         except StorageError as error:
-            _log.warning("Could not remove the local step in %s. %s", printable(store.url), error)
+            _log.warning("Could not remove the local step in %s. %s", store.url, error)
         else:
             commit.discard(store, folder.attempt)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt import collector
 from jaxckpt.errors import CoordinationError, CorruptCheckpointError
 from jaxckpt.format import layout, limits
 from jaxckpt.format.chunk_table import OWN_FILE
@@ -21,6 +20,7 @@ from jaxckpt.manager.local.survey import Found
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import grid_shape
 from jaxckpt.processes.group import ProcessGroup
+from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.saving import copies
 from jaxckpt.saving.portion import Portion
 from jaxckpt.sources.base import ANY_PROCESS
@@ -62,7 +62,7 @@ def open_local(
         raise failures.pop() if failures else CoordinationError(agreed)
     if agreed is None:
         return None
-    with collector.paused():
+    with gc_paused():
         manifest = decode_manifest(zlib.decompress(agreed[0]), where)
     rows, first = np.frombuffer(zlib.decompress(agreed[1]), np.int32), manifest.first_row
     grids = [

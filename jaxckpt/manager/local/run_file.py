@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.metrics import LARGEST_JSON, parse_json
-from jaxckpt.text import printable
 
 RUN_FILE = "local.jaxckpt"
 _REMEMBERED = 32  # deletions
@@ -62,7 +61,7 @@ def _read(store: Store) -> dict[str, Any] | None:
         and all(isinstance(attempt, str) for attempt in deleted)
     ):
         raise CorruptCheckpointError(
-            f"{printable(store.where(RUN_FILE))} is damaged, so the run's local steps cannot be identified.",
+            f"{store.where(RUN_FILE)} is damaged, so the run's local steps cannot be identified.",
             remedy="Delete that file. The steps in the directory do not depend on it.",
             file=store.where(RUN_FILE),
         )

@@ -8,18 +8,18 @@ import time
 from collections.abc import Mapping, Sequence
 
 from jaxckpt.errors import StorageError
-from jaxckpt.events import Event, Operation
 from jaxckpt.manager.local import folders
 from jaxckpt.manager.local.folders import Folder, Saved
 from jaxckpt.manager.local.steps import LocalStep
 from jaxckpt.manager.local.uploads import Admission, Uploads
 from jaxckpt.manager.step_save import name_step
 from jaxckpt.processes.group import ProcessGroup
+from jaxckpt.reporting.events import Event, Operation
+from jaxckpt.reporting.text import size_text
 from jaxckpt.saving.attempt import Attempt
 from jaxckpt.saving.payload import TreePayload
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.failures import failure
-from jaxckpt.text import printable, size_text
 
 _log = logging.getLogger("jaxckpt")
 _SMALL_FILES = 2**20  # bytes that a portion needs besides its arrays'
@@ -79,7 +79,7 @@ class LocalAttempt(Attempt):
                 raise  # the user's own file is at fault
             _log.warning(
                 "Step %d goes straight to %s, since the local folder failed. %s",
-                step.number, printable(self._url), error.problem,
+                step.number, self._url, error.problem,
             )  # fmt: skip
             step.unwritten = self._tree
         self._threads.close()

@@ -10,11 +10,11 @@ from typing import Any
 import msgpack
 
 from jaxckpt.errors import CorruptCheckpointError
-from jaxckpt.events import Operation
 from jaxckpt.format import layout, zarr_metadata
 from jaxckpt.manager.local.folders import Folder, Saved
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup
+from jaxckpt.reporting.events import Operation
 from jaxckpt.saving import copies
 from jaxckpt.saving.payload import TreePayload
 from jaxckpt.saving.portion import Portion

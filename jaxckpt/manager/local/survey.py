@@ -17,12 +17,12 @@ from jaxckpt.manager.local.folders import Folder, Saved
 from jaxckpt.manager.local.run_file import find_run
 from jaxckpt.manager.local.steps import LocalStep
 from jaxckpt.processes.group import ProcessGroup
+from jaxckpt.reporting.text import some
 from jaxckpt.saving.portion import decode_portion
 from jaxckpt.sources.base import ANY_PROCESS
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.metrics import decode_metrics, encode_metrics
-from jaxckpt.text import printable, some
 
 _log = logging.getLogger("jaxckpt")
 
@@ -147,7 +147,7 @@ class _History:
             missing = [str(p) for p, holder in enumerate(found.holders) if holder == ANY_PROCESS]
             _log.warning(
                 "Step %d never reached %s, and no host has the local files of its process %s, so it is lost.",
-                number, printable(self._store.url), some(missing),
+                number, self._store.url, some(missing),
             )  # fmt: skip
             return None
         return found

@@ -21,10 +21,10 @@ from jaxckpt.manager.resuming import Resumed
 from jaxckpt.manager.retention import Retention
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup, together
+from jaxckpt.reporting.text import printable
 from jaxckpt.saving.api import MakeAttempt
 from jaxckpt.sources.base import Source
 from jaxckpt.storage.locate import open_store
-from jaxckpt.text import printable
 from jaxckpt.tree import stateful
 
 _log = logging.getLogger("jaxckpt")
@@ -66,7 +66,7 @@ class LocalTier:
             _log.info(
                 "Reading step %d from the hosts' local folders, here %s",
                 found.number,
-                printable(uploads.run.url),
+                uploads.run.url,
             )
             tree = load(name, open_local(store.child(name), uploads.run, found, step, options, group))
             if not found.committed:
@@ -92,7 +92,7 @@ class LocalTier:
                     return Resumed(tree, number, existing, ())
                 _log.warning(
                     "Step %d never reached %s, and its local files are damaged. %s",
-                    number, printable(store.url), why,
+                    number, store.url, why,
                 )  # fmt: skip
                 waiting.remove((found, step))
             return None
@@ -140,7 +140,7 @@ class LocalTier:
             if latest is None or latest.number < max(finished):
                 _log.warning(
                     "Dropping step %d from %s. It was never uploaded, and this job saves without `resume`.",
-                    max(finished), printable(uploads.run.url),
+                    max(finished), uploads.run.url,
                 )  # fmt: skip
         # All list before any saves, since the processes of one host may share the folder.
         group.agree(None, lambda _: None)

@@ -16,7 +16,6 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from jaxckpt.errors import CheckpointError, CoordinationError, StorageError
-from jaxckpt.events import Event, Operation
 from jaxckpt.format import layout
 from jaxckpt.manager import directory
 from jaxckpt.manager.local import folders
@@ -25,13 +24,14 @@ from jaxckpt.manager.retention import Retention
 from jaxckpt.manager.step_save import StepSave
 from jaxckpt.options import Options
 from jaxckpt.processes.group import join, process
+from jaxckpt.reporting.events import Event, Operation
+from jaxckpt.reporting.text import printable
 from jaxckpt.saving.attempt import Attempt
 from jaxckpt.saving.handle import SaveStats
 from jaxckpt.saving.pending import in_background
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.local import NO_SPACE
 from jaxckpt.storage.metrics import with_metrics
-from jaxckpt.text import printable
 
 _log = logging.getLogger("jaxckpt")
 _MOST_WAITING = 2  # steps that cannot be skipped, besides those of `keep_best`
@@ -192,7 +192,7 @@ class Uploads:
                 while step := self._next(step):
                     self._upload(step)
         except BaseException as error:  # the processes have lost touch
-            _log.warning("Uploads to %s have stopped. %s", printable(self._retention.store.url), error)
+            _log.warning("Uploads to %s have stopped. %s", self._retention.store.url, error)
             with self._changed:
                 self._running = False
                 self._failures.append((step and step.error) or error)
@@ -300,7 +300,7 @@ class Uploads:
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold buffers
             problem = error.problem if isinstance(error, CheckpointError) else repr(error)
-            _log.warning("The upload of step %d to %s failed. %s", step.number, printable(store.url), problem)
+            _log.warning("The upload of step %d to %s failed. %s", step.number, store.url, problem)
             step.error = error
         else:
             seconds = time.perf_counter() - step.began

@@ -7,16 +7,16 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 
-from jaxckpt import memory
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, c_strides, grid_shape
+from jaxckpt.reporting.text import size_text
+from jaxckpt.runtime import memory
+from jaxckpt.runtime.workers import REQUESTS, concurrently
 from jaxckpt.sources.decoding import EXPANSION
 from jaxckpt.sources.locations import Extent, Location, WholeFile
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
 from jaxckpt.storage.base import Store, damaged
-from jaxckpt.text import printable, size_text
-from jaxckpt.workers import REQUESTS, concurrently
 
 _FEW_CHUNKS = 2**12
 _TINY_CHUNK = 2**12  # takes more memory to plan than to hold
@@ -92,11 +92,10 @@ def check_stored(store: Store, arrays: Sequence[tuple[ZarrArray, str]], options:
     total = sum(nbytes for nbytes, _ in zeros)
     if total and total > (room := max(memory.memory_limit(options), memory.free_memory() // 2)):
         raise CorruptCheckpointError(
-            f"{printable(store.url)} stores nothing for {size_text(total)} of its arrays, most of it in "
-            f"{printable(max(zeros)[1])}. Old Orbax releases left out zeros, but the limit for that is "
+            f"{store.url} stores nothing for {size_text(total)} of its arrays, most of it in "
+            f"{max(zeros)[1]}. Old Orbax releases left out zeros, but the limit for that is "
             f"{size_text(room)}.",
             remedy="If you trust the checkpoint, raise Options(memory_limit=) above that size.",
-            shell_remedy="If you trust the checkpoint, raise --memory-limit above that size.",
             leaf=max(zeros)[1],
         )
 

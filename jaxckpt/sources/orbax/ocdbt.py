@@ -16,10 +16,10 @@ import zstandard
 from jaxckpt.format import limits
 from jaxckpt.format.checksums import crc32c
 from jaxckpt.options import Options
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.locations import Extent, Fault, InMemory, read_now
 from jaxckpt.sources.untrusted import Malformed, inside, parsing, read_whole
 from jaxckpt.storage.base import Store
-from jaxckpt.workers import concurrently
 
 MANIFEST = "manifest.ocdbt"
 _MANIFEST_MAGIC = bytes.fromhex("0cdb3a2a")

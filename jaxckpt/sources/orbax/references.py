@@ -11,7 +11,6 @@ from jaxckpt.format.dtypes import dtype_named
 from jaxckpt.format.nodes import Branch, Node, Value
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
 from jaxckpt.sources.untrusted import Malformed, brief, inside
-from jaxckpt.text import printable
 
 # These say where an array is, how it was made or how to cache it. Any other may change what is read.
 _HARMLESS = {
@@ -47,8 +46,7 @@ def folder_named(settings: dict[str, Any], leaf: str, file: str) -> str:
             "/".join([part.rstrip("/") for part in (kvstore.get("path"), settings.get("path")) if part])
         )
     raise UnsupportedTypeError(
-        f"{printable(file)} keeps {printable(leaf)} elsewhere, with {printable(feature)}, which jaxckpt does "
-        "not read.",
+        f"{file} keeps {leaf} elsewhere, with {feature}, which jaxckpt does not read.",
         remedy="Restore it with the library that wrote it, and save the result with jaxckpt.",
         leaf=leaf,
         file=file,

@@ -17,6 +17,7 @@ from jaxckpt.format.paths import array_paths
 from jaxckpt.format.process_parts import GRAIN_FILE
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
+from jaxckpt.reporting.text import some
 from jaxckpt.sources.base import Reader, Source, SourceDefaults
 from jaxckpt.sources.chunked import StoredArray, best_read_whole
 from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, is_orbax_temporary
@@ -39,7 +40,6 @@ from jaxckpt.sources.untrusted import (
     read_whole,
 )
 from jaxckpt.storage.base import Store
-from jaxckpt.text import printable, some
 
 _log = logging.getLogger("jaxckpt")
 
@@ -88,7 +88,7 @@ def open_orbax(store: Store, names: Sequence[str] | None, options: Options) -> S
     # Buckets have no rename, so there Orbax writes in place, and marks the end in these two ways.
     if step.get("commit_timestamp_nsecs", 0) is None and not store.exists(ORBAX_SUCCESS):
         raise CheckpointNotFoundError(
-            f"{printable(store.url)} is an unfinished save: Orbax has not committed it. The save is still "
+            f"{store.url} is an unfinished save: Orbax has not committed it. The save is still "
             "running, or was cut short.",
             remedy="Wait for it, or use an earlier checkpoint.",
         )
@@ -114,15 +114,13 @@ def open_orbax(store: Store, names: Sequence[str] | None, options: Options) -> S
     nodes = {name: node for name, node in items.items() if node is not None}
     if not nodes:
         raise CorruptCheckpointError(
-            f"{printable(store.url)} is an Orbax checkpoint with no {ORBAX_TREE} and no item that jaxckpt "
+            f"{store.url} is an Orbax checkpoint with no {ORBAX_TREE} and no item that jaxckpt "
             "reads." + (f" It lists {some(absent)}, of which there is no file." if absent else ""),
             remedy="If it is a copy, copy all of it again from its origin.",
             file=store.where(f"{absent[0]}/{ORBAX_TREE}" if absent else ORBAX_TREE),
         )
     if absent:
-        _log.warning(
-            "%s lists %s, of which there is no file. The rest is read.", printable(store.url), some(absent)
-        )
+        _log.warning("%s lists %s, of which there is no file. The rest is read.", store.url, some(absent))
     by_name, first = Branch("dict", tuple(nodes), (*nodes.values(),)), next(iter(nodes.values()))
     if len(items) == 1 and not absent:
         return _source(found, first, None if "" in items else by_name, absent)
@@ -193,12 +191,12 @@ def _item(found: StepArrays, folder: str, handler: str, files: Sequence[str]) ->
         return _text(store, folder + "proto.pbtxt")
     if handler.startswith("orbax.") or not handler:
         raise CorruptCheckpointError(
-            f"{printable(store.where(folder + ORBAX_TREE))} is missing, and the folder holds no other "
+            f"{store.where(folder + ORBAX_TREE)} is missing, and the folder holds no other "
             "kind of item that jaxckpt reads.",
             remedy="If it is a copy, copy all of it again from its origin.",
             file=store.where(folder + ORBAX_TREE),
         )
-    _log.warning("Leaving out %s: the handler %s wrote it.", printable(store.where(folder)), brief(handler))
+    _log.warning("Leaving out %s: the handler %s wrote it.", store.where(folder), brief(handler))
     return None
 
 

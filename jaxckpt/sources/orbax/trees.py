@@ -15,6 +15,7 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import whole
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Fill
 from jaxckpt.sources.chunked import StoredArray
 from jaxckpt.sources.flax_msgpack import is_reference, open_flax
@@ -37,8 +38,6 @@ from jaxckpt.sources.untrusted import (
     read_object,
 )
 from jaxckpt.storage.base import Store, damaged
-from jaxckpt.text import printable
-from jaxckpt.workers import concurrently
 
 _log = logging.getLogger("jaxckpt")
 
@@ -273,7 +272,7 @@ class _Tree:
         if location is None and leaf.kind not in _ARRAYS:
             _log.warning(
                 "Leaving out %s: a custom Orbax handler wrote it, as %s.",
-                printable(leaf.path),
+                leaf.path,
                 brief(leaf.kind),
             )
             return None

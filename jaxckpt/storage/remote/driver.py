@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from jaxckpt.errors import StorageError
+from jaxckpt.runtime.workers import concurrently, usable_cores
 from jaxckpt.storage.base import Bytes, Entry, InDoubtError
 from jaxckpt.storage.failures import failure
 from jaxckpt.storage.remote.client import RequestError, RetryClock
 from jaxckpt.storage.remote.connection import Connection
 from jaxckpt.storage.remote.obstore_client import ObstoreClient
-from jaxckpt.workers import concurrently, usable_cores
 
 T = TypeVar("T")
 _PAGE = 1000
@@ -218,8 +218,8 @@ class RemoteDriver:
                 kind = StorageError  # a denied request was certainly not applied
                 if self._connection.endpoint.settings.get("anonymous"):
                     end += ' None were sent, since Options.storage has "anonymous".'
-            remedy, shell_remedy = advice + with_options + end, advice + end
-            raise failure(self._where(key), action, str(error), remedy, code, kind, shell_remedy) from None
+            remedy = advice + end + (f" In Python, {with_options}." if with_options else "")
+            raise failure(self._where(key), action, str(error), remedy, code, kind) from None
 
 
 def _diagnose(error: RequestError) -> tuple[str, str, int | None]:
@@ -229,19 +229,23 @@ def _diagnose(error: RequestError) -> tuple[str, str, int | None]:
     if error.status == 404:
         return "Check the name of the bucket and the endpoint. jaxckpt does not create buckets", "", None
     if error.kind == "silence":
-        return "Check the network and the server", ", or raise Options(timeout=)", errno.ETIMEDOUT
+        return "Check the network and the server", "you can raise Options(timeout=)", errno.ETIMEDOUT
     if error.kind == "certificate":
         advice = "Name the authority's file in AWS_CA_BUNDLE or SSL_CERT_FILE"
-        return advice, ', or in Options(storage={"ca_bundle": ...})', None
+        return advice, 'you can name it in Options(storage={"ca_bundle": ...})', None
     if error.status == 507:
         return "The server is full. Free some space, or save somewhere else", "", errno.ENOSPC
     if error.throttled:
         return (
             "The server is throttling requests, or is overloaded. Try again later",
-            ", or lower Options(threads=), or make fewer files with Options(pack_below=), or wait longer "
+            "you can lower Options(threads=), or make fewer files with Options(pack_below=), or wait longer "
             "with Options(timeout=)",
             None,
         )
     if error.status >= 500:
         return "The server failed. Check its status, and try again", "", None
-    return "Check the address, the region and the network", ", or the settings in Options(storage=)", None
+    return (
+        "Check the address, the region and the network",
+        "also check the settings in Options(storage=)",
+        None,
+    )

@@ -10,9 +10,9 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from jaxckpt.options import Options
+from jaxckpt.reporting.text import printable
+from jaxckpt.runtime.workers import usable_cores
 from jaxckpt.storage.remote import aws
-from jaxckpt.text import printable
-from jaxckpt.workers import usable_cores
 
 _COMMON = ("retries", "ca_bundle")
 _SETTINGS = {

@@ -7,15 +7,15 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxckpt import memory
 from jaxckpt.options import Options
+from jaxckpt.runtime import memory
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.storage.base import Bytes, Entry, Queue
 from jaxckpt.storage.failures import failure
 from jaxckpt.storage.python_queue import PythonQueue
 from jaxckpt.storage.remote.connection import Connection
 from jaxckpt.storage.remote.driver import RemoteDriver
 from jaxckpt.storage.remote.endpoints import parse_url
-from jaxckpt.workers import concurrently
 
 _FOR_EACH_REQUEST = 40 * 2**20  # a whole chunk, and some to spare since requests end out of order
 _SMALLEST_PART, _LARGEST_PART, _MOST_PARTS = 5 * 2**20, 2**25, 10_000  # the first and last are S3's rules

@@ -10,19 +10,19 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxckpt.errors import CorruptCheckpointError
-from jaxckpt.events import Operation
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.paths import array_paths
 from jaxckpt.loading.read import fresh_memory, in_batches, schedule
 from jaxckpt.options import Options, or_default
 from jaxckpt.plan.boxes import Box, Shape, cell_box, cells, intersect, slabs, tiles, volume, whole
 from jaxckpt.plan.chunks import CHUNK_TARGET
-from jaxckpt.progress import progress_bar
+from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.progress import progress_bar
+from jaxckpt.reporting.text import counted
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
 from jaxckpt.storage.side_files import SideFile
-from jaxckpt.text import counted, printable
-from jaxckpt.workers import concurrently
 
 _log = logging.getLogger("jaxckpt")
 _SMALL_FILE = 2**16  # many of these are read at once
@@ -41,15 +41,15 @@ def verify(path: str | os.PathLike[str], *, options: Options | None = None) -> N
 def _verify(source: Source, options: Options) -> None:
     if faults := find_faults(source, options):
         raise CorruptCheckpointError(
-            f"{printable(source.url)} is damaged ({counted(len(faults), 'fault')}):\n"
-            + "\n".join(f"  {fault}" for fault in faults),
+            f"{source.url} is damaged ({counted(len(faults), 'fault')}):",
+            details=[f"  {fault}" for fault in faults],
             remedy="Copy it again from its origin, or use an earlier checkpoint. select= loads the other "
             "leaves.",
         )
     if not source.checksummed:
         _log.warning(
             "%s was read completely, but the %s format has no checksums to check its values against.",
-            printable(source.url),
+            source.url,
             source.format,
         )
 

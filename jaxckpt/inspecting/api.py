@@ -15,7 +15,7 @@ from jaxckpt.format.dtypes import EXTENDED
 from jaxckpt.format.nodes import Branch, Node, Value
 from jaxckpt.format.paths import Leaf, leaves
 from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, revived
-from jaxckpt.listing import Checkpoint, LeafInfo
+from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
 from jaxckpt.options import Options, or_default
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current

@@ -7,9 +7,9 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from jaxckpt.events import Operation
 from jaxckpt.options import Options
-from jaxckpt.text import printable
+from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.text import printable
 
 _DELAY_SECONDS = 1.0  # quicker work shows nothing
 

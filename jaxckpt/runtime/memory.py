@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import mmap
 import os
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.options import Options
-from jaxckpt.workers import usable_cores
+from jaxckpt.runtime.workers import usable_cores
 
 _WINDOW = 512 * 2**20
 _SMALLEST_WINDOW = 2**16  # with less, a leaf would move a few elements at a time
@@ -71,6 +74,23 @@ def map_huge_pages(nbytes: int) -> mmap.mmap | None:
     with contextlib.suppress(OSError):  # the kernel may be built without them
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return mapping
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """Pause Python's garbage collector while a few objects are made for each leaf. Never use it around I/O.
+
+    A few thousand leaves set off a full collection, which walks the whole program's heap, finds nothing, and
+    takes as long as the work itself. The setting is global, so only the main thread changes it.
+    """
+    if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
 
 
 def free_memory(root: Path = Path("/")) -> int:

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxckpt.text import printable
+from jaxckpt.reporting.text import printable
 
 _WIDEST = 72  # a longer cell widens only its own row
 

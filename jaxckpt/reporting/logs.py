@@ -12,8 +12,8 @@ import typing
 import weakref
 from typing import Any
 
-from jaxckpt.events import Event, Operation, Phase
-from jaxckpt.text import printable, size_text
+from jaxckpt.reporting.events import Event, Operation, Phase
+from jaxckpt.reporting.text import printable, size_text
 
 STALL_SECONDS = 30.0
 
@@ -30,6 +30,16 @@ _WORDS = {  # for each kind of operation: its name, and the first word of its lo
     "delete": ("deletion", "Deleted"),
     "resume": ("resume", "Resumed from"),
 }
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    """Escape the control characters in what a message quotes."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(printable(x) if isinstance(x, str) else x for x in record.args)
+    return True
+
+
+_log.addFilter(_escape)
 
 
 class _Timeline:
@@ -160,7 +170,7 @@ def _report(operation: Operation, timeline: _Timeline) -> None:
     # Deletions run in the background, so they have no blocked time.
     seconds = timeline.seconds if operation.kind == "delete" else {"blocked": blocked, **timeline.seconds}
     if operation.kind == "resume" and operation.step is None:
-        _log.info("Found no step to resume from at %s", printable(operation.url))
+        _log.info("Found no step to resume from at %s", operation.url)
     elif _log.isEnabledFor(logging.INFO):
         _log.info(
             "%s %s: %s in %.3f s (%s)",
@@ -184,7 +194,7 @@ def _warn_of_stalls(timelines: list[_Timeline]) -> None:
 
 
 def _subject(operation: Operation) -> str:
-    url = printable(operation.url)
+    url = operation.url
     return url if operation.step is None else f"step {operation.step} at {url}"
 
 

@@ -1,0 +1,1 @@
+"""What users see of the work: events, logs, progress bars, and the text in them."""

@@ -1,0 +1,1 @@
+"""The host's threads and memory, and the limits on both."""
