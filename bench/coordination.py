@@ -16,9 +16,8 @@ import numpy as np
 from bench.timing import Figures, timed
 from jaxckpt.devices.jax_internals import key_value_client
 from jaxckpt.format import layout
-from jaxckpt.format.array_codec import ArrayRecord, encode_arrays
-from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.chunk_table import ChunkTable
+from jaxckpt.format.arrays import ArrayInfo, ArrayRecord, encode_arrays
+from jaxckpt.format.chunks import ChunkTable
 from jaxckpt.format.manifest import encode_manifest
 from jaxckpt.format.nodes import ArrayRef, Branch
 from jaxckpt.processes.group import DistributedGroup

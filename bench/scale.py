@@ -13,10 +13,8 @@ import numpy as np
 from bench.timing import Figures, timed
 from bench.workloads import llama_shapes
 from jaxckpt.format import layout, zarr_metadata
-from jaxckpt.format.array_codec import ArrayRecord
-from jaxckpt.format.arrays import ArrayInfo, MeshSpec, Spec
-from jaxckpt.format.checksums import BLOCK
-from jaxckpt.format.chunk_table import ChunkTable
+from jaxckpt.format.arrays import ArrayInfo, ArrayRecord, MeshSpec, Spec
+from jaxckpt.format.chunks import BLOCK, ChunkTable
 from jaxckpt.format.manifest import Manifest, decode_manifest, encode_manifest
 from jaxckpt.format.nodes import ArrayRef, Branch
 from jaxckpt.options import Options

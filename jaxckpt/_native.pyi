@@ -23,4 +23,4 @@ def crc32c_by_variant(data: Any, start: int = 0, /) -> dict[str, int]:
     """The CRC of `data` by each variant that this CPU runs. The engine uses the first."""
 
 def block_crcs(data: Any, /) -> bytes:
-    """As in jaxckpt.format.checksums, but without the GIL."""
+    """As in jaxckpt.format.chunks, but without the GIL."""

@@ -8,7 +8,7 @@
 
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
-#define BLOCK MIB          // the bytes under one CRC, as in jaxckpt/format/checksums.py
+#define BLOCK MIB          // the bytes under one CRC, as in jaxckpt/format/chunks.py
 #define SCRATCH (2 * MIB)  // one huge page
 
 static inline uint64_t lesser(uint64_t a, uint64_t b) { return a < b ? a : b; }

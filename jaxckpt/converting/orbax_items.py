@@ -11,9 +11,8 @@ from typing import Any
 from jaxckpt.converting.destination import UNFINISHED
 from jaxckpt.converting.orbax_tree import Entry, Folder, entries_of, is_folder_name
 from jaxckpt.errors import StorageError, UnsupportedTypeError
-from jaxckpt.format.nodes import MAPPINGS, SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Value
+from jaxckpt.format.nodes import GRAIN_FILE, MAPPINGS, SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import key_text
-from jaxckpt.format.process_parts import GRAIN_FILE
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, is_orbax_temporary, step_of

@@ -17,9 +17,8 @@ from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import compression
 from jaxckpt.format.arrays import ArrayInfo, Shape, Spec
 from jaxckpt.format.dtypes import EXTENDED, is_numeric
-from jaxckpt.format.nodes import SEQUENCES, WRAPPERS, ArrayRef, Branch, Node
+from jaxckpt.format.nodes import SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Placeholder, revived
 from jaxckpt.format.paths import joined, key_text
-from jaxckpt.format.values import Placeholder, revived
 from jaxckpt.plan.writes import Grid
 from jaxckpt.reporting.text import shortened
 from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.format import layout
-from jaxckpt.format.process_parts import GRAIN_FILE
+from jaxckpt.format.nodes import GRAIN_FILE
 from jaxckpt.sources import names as known
 from jaxckpt.sources.untrusted import Malformed, read_object
 from jaxckpt.storage.base import Store

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.nodes import Value
+from jaxckpt.format.nodes import EnumMember, Placeholder, ScalarType, Value, recorded, recorded_key
 from jaxckpt.format.paths import Leaf, distinct, key_text
-from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, recorded, recorded_key
 
 
 def json_value(x: Any) -> Any:

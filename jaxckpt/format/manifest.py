@@ -5,28 +5,37 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
 from jaxckpt.errors import CorruptCheckpointError, UnsupportedTypeError
 from jaxckpt.format import compression, layout, limits
-from jaxckpt.format.array_codec import ArrayRecord, decode_arrays, encode_arrays, field
-from jaxckpt.format.checksums import crc32c
-from jaxckpt.format.chunk_table import OWN_FILE, ChunkTable, decode_table
+from jaxckpt.format.arrays import ArrayRecord, decode_arrays, encode_arrays
+from jaxckpt.format.chunks import BLOCK, OWN_FILE, ChunkTable, crc32c, decode_table
+from jaxckpt.format.limits import field
 from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
 from jaxckpt.format.nodes import Node
-from jaxckpt.format.side_files import FileRecord, decode_files, encode_files
 from jaxckpt.version import __version__
 
 VERSION = 1
+_LONGEST_PART = 255  # in bytes, as on most filesystems
+_LONGEST_NAME = 512  # half of a bucket's limit, which the checkpoint's own path shares
+_UNWRITABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 class TooNewError(CorruptCheckpointError):
     """A later release wrote the checkpoint. It is not damaged, so nothing may fall back past it."""
+
+
+class FileRecord(NamedTuple):
+    size: int
+    crcs: bytes  # of each block
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +121,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
                 (field(pack, "name", str), field(pack, "size", int)) for pack in field(fields, "packs", list)
             ],
             chunks=decode_table(field(fields, "chunks", dict)),
-            files=decode_files(field(fields, "files", list)) if "files" in fields else {},
+            files=decode_files(field(fields, "files", list, [])),
         )
         _check_chunks(manifest)
     except ValueError as error:
@@ -167,9 +176,7 @@ def _check_version(fields: dict[str, Any], where: str) -> None:
     if version > VERSION:
         needs = f"format version {version}"
     elif features := field(fields, "requires", list):
-        needs = "the feature " + ", ".join(
-            repr(name[:80]) if type(name) is str else "?" for name in features[:9]
-        )
+        needs = "the feature " + ", ".join(map(limits.shown, features[:9]))
     else:
         return
     raise TooNewError(f"{where} needs {needs}, which jaxckpt {__version__} does not read. Upgrade jaxckpt.")
@@ -214,3 +221,55 @@ def _check_chunks(manifest: Manifest) -> None:
         raise ValueError("a chunk lies outside the packs")
     if not table.fills([size for _, size in manifest.packs]):
         raise ValueError("a pack's size does not agree with its chunks")
+
+
+def encode_files(files: Mapping[str, FileRecord]) -> list[dict[str, Any]]:
+    return [{"name": name, "size": size, "crcs": crcs} for name, (size, crcs) in files.items()]
+
+
+def decode_files(entries: list[Any]) -> dict[str, FileRecord]:
+    check_names([field(entry, "name", str) for entry in entries])
+    files = {e["name"]: FileRecord(field(e, "size", int), field(e, "crcs", bytes)) for e in entries}
+    for name, (size, crcs) in files.items():
+        if not 0 <= size <= limits.ARRAY_BYTES or len(crcs) != 4 * -(-size // BLOCK):
+            raise ValueError(f"the size of the file {name!r} does not agree with its checksums")
+    return files
+
+
+def check_names(names: Iterable[str]) -> None:
+    """Raise `ValueError` unless each name stays inside a folder, and all can be there on any storage."""
+    files: dict[str, str] = {}
+    for name in names:
+        if problem := _name_problem(name):
+            raise ValueError(f"the file name {name[:200]!r} {problem}")
+        folded = unicodedata.normalize("NFC", name).casefold()
+        if folded in files:
+            raise ValueError(
+                f"the file name {name!r} is there twice"
+                if files[folded] == name
+                else f"the file names {files[folded]!r} and {name!r} are the same name on some filesystems"
+            )
+        files[folded] = name
+    for folder, name in files.items():
+        while folder := folder.rpartition("/")[0]:
+            if folder in files:
+                raise ValueError(f"{files[folder]!r} is both a file and the folder of {name!r}")
+
+
+def _name_problem(name: str) -> str | None:
+    parts = name.split("/")
+    if not name:
+        return "is empty"
+    if "\\" in name:
+        return "has a backslash"
+    if re.match(r"/|[A-Za-z]:", name):
+        return "is absolute"
+    if {"", ".", ".."} & set(parts):
+        return "has a part that is empty, '.' or '..'"
+    if _UNWRITABLE.search(name):
+        return "has a control character, or is not valid Unicode"
+    if len(name.encode()) > _LONGEST_NAME or any(len(part.encode()) > _LONGEST_PART for part in parts):
+        return f"is over {_LONGEST_NAME} bytes, or has a part over {_LONGEST_PART}"
+    if any(part.endswith(".__lock") for part in parts):
+        return "has the suffix of tensorstore's locks"
+    return None

@@ -14,18 +14,25 @@ import numpy as np
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import limits
 from jaxckpt.format.dtypes import dtype_name, dtype_named
-from jaxckpt.format.nodes import MAPPINGS, SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Value
-from jaxckpt.format.paths import key_text
-from jaxckpt.format.values import (
+from jaxckpt.format.limits import field, shown
+from jaxckpt.format.nodes import (
     BASIC,
+    MAPPINGS,
     NOT_A_VALUE,
+    SEQUENCES,
+    WRAPPERS,
+    ArrayRef,
+    Branch,
     EnumMember,
+    Node,
     Placeholder,
     ScalarType,
+    Value,
     recorded,
     recorded_key,
     revived,
 )
+from jaxckpt.format.paths import key_text
 from jaxckpt.reporting.text import size_text
 
 _ITSELF = frozenset({type(None), bool, int, float, str, bytes})
@@ -57,11 +64,11 @@ def decode_node(obj: object, array_count: int) -> Node:
     def decode(obj: Any, depth: int, reach: int, in_part: bool) -> Node:
         nonlocal ends, characters
         if type(obj) is not dict:
-            raise ValueError(f"a node of the tree is {_shown(obj)}, not a map")
+            raise ValueError(f"a node of the tree is {shown(obj)}, not a map")
         if "array" in obj:
             index = obj["array"]
             if type(index) is not int or not 0 <= index < array_count:
-                raise ValueError(f"the tree names array {_shown(index)}, and there are {array_count}")
+                raise ValueError(f"the tree names array {shown(index)}, and there are {array_count}")
             return ArrayRef(index)
         if "value" in obj:
             value = _decode(obj["value"], 0)
@@ -70,7 +77,7 @@ def decode_node(obj: object, array_count: int) -> Node:
             return Value(value)
         if depth >= limits.NESTING:
             raise ValueError(f"the tree nests more than {limits.NESTING} deep")
-        kind, children = _entry(obj, "kind", str), _entry(obj, "children", list)
+        kind, children = field(obj, "kind", str), field(obj, "children", list)
         ends += max(len(children) - 1, 0)
         characters += reach * len(children)
         if ends > limits.LEAVES:
@@ -205,7 +212,7 @@ def _encode(x: Any) -> object:
 def _decode(obj: Any, depth: int) -> Any:
     if type(obj) in _ITSELF:
         return obj
-    tag = None if type(obj) is list else _entry(obj, "type", str)
+    tag = None if type(obj) is list else field(obj, "type", str)
     if tag is not None and tag not in ("tuple", "dict"):
         return _decode_scalar(obj, tag)
     if depth >= limits.NESTING:
@@ -213,19 +220,19 @@ def _decode(obj: Any, depth: int) -> Any:
     if tag is None:
         return [_decode(item, depth + 1) for item in obj]
     if tag == "tuple":
-        return tuple([_decode(item, depth + 1) for item in _entry(obj, "items", list)])
-    values = _entry(obj, "values", list)
+        return tuple([_decode(item, depth + 1) for item in field(obj, "items", list)])
+    values = field(obj, "values", list)
     keys = _decode_keys(obj, len(values), depth + 1)
     return {key: _decode(value, depth + 1) for key, value in zip(keys, values)}
 
 
 def _decode_scalar(obj: Any, tag: str) -> Any:
     if tag == "int":
-        return int.from_bytes(_entry(obj, "bytes", bytes), "big", signed=True)
+        return int.from_bytes(field(obj, "bytes", bytes), "big", signed=True)
     if tag == "str":
-        return _entry(obj, "bytes", bytes).decode("utf-8", "surrogatepass")
+        return field(obj, "bytes", bytes).decode("utf-8", "surrogatepass")
     if tag == "complex":
-        return complex(_entry(obj, "real", float), _entry(obj, "imag", float))
+        return complex(field(obj, "real", float), field(obj, "imag", float))
     if tag == "named":
         return Placeholder(_text(obj, "name"))
     if tag == "enum":
@@ -233,30 +240,30 @@ def _decode_scalar(obj: Any, tag: str) -> Any:
         if type(value) is dict and value.get("type") in ("int", "str", "complex"):
             value = _decode_scalar(value, value["type"])
         if type(value) not in BASIC:
-            raise ValueError(f"an enum member's value is {_shown(value)}")
+            raise ValueError(f"an enum member's value is {shown(value)}")
         return EnumMember(_text(obj, "class"), _text(obj, "name"), value)
     if tag == "path":
-        if (form := _entry(obj, "form", str)) not in _PATH_FORMS:
-            raise ValueError(f"a path has the unknown form {_shown(form)}")
+        if (form := field(obj, "form", str)) not in _PATH_FORMS:
+            raise ValueError(f"a path has the unknown form {shown(form)}")
         return _PATH_FORMS[form](_text(obj, "text"))
     if tag == "dtype":
-        name, form = _entry(obj, "name", str), _entry(obj, "form", str)
+        name, form = field(obj, "name", str), field(obj, "form", str)
         dtype = dtype_named(name)
         if dtype is None or form not in ("little", "big", "numpy", "jax"):
-            raise ValueError(f"the dtype {_shown(name)} of form {_shown(form)} is unknown")
+            raise ValueError(f"the dtype {shown(name)} of form {shown(form)} is unknown")
         if form in ("numpy", "jax"):
             return ScalarType(name, form == "jax")
         return dtype.newbyteorder(">") if form == "big" else dtype
-    raise ValueError(f"a value has the unknown type {_shown(tag)}")
+    raise ValueError(f"a value has the unknown type {shown(tag)}")
 
 
 def _decode_keys(obj: Any, count: int, depth: int) -> tuple[Any, ...]:
-    keys = tuple([key if type(key) is str else _decode(key, depth) for key in _entry(obj, "keys", list)])
+    keys = tuple([key if type(key) is str else _decode(key, depth) for key in field(obj, "keys", list)])
     if len(keys) != count:
         raise ValueError(f"a mapping has {len(keys)} keys for {count} entries")
     for key in keys:
         if type(key) is not str and recorded_key(key) is NOT_A_VALUE:
-            raise ValueError(f"a mapping has {_shown(key)} for a key")
+            raise ValueError(f"a mapping has {shown(key)} for a key")
     if len(set(keys)) != count:
         raise ValueError("a mapping has the same key twice")
     return keys
@@ -268,7 +275,7 @@ def _keys_of(obj: Any, kind: str, count: int) -> tuple[Any, ...]:
     if kind in SEQUENCES:
         return tuple(range(count))
     if kind not in WRAPPERS:
-        raise ValueError(f"a node of the tree has the unknown kind {_shown(kind)}")
+        raise ValueError(f"a node of the tree has the unknown kind {shown(kind)}")
     if count != 1:
         raise ValueError(f"a {kind} node has {count} children, not one")
     return ()
@@ -290,32 +297,17 @@ _INFO_NEEDED = {"namedtuple": "class", "object": "class", "box": "class", "varia
 
 def _info_of(obj: Any, kind: str) -> dict[str, Any]:
     info = {}
-    for name, encoded in _entry(obj, "info", dict).items() if "info" in obj else ():
+    for name, encoded in field(obj, "info", dict, {}).items():
         if name in _INFO_CHECKS:
             info[name] = _decode(encoded, 0)
             if not _INFO_CHECKS[name](info[name]):
-                raise ValueError(f"a {kind} node has {_shown(encoded)} for its {name}")
+                raise ValueError(f"a {kind} node has {shown(encoded)} for its {name}")
     if kind in _INFO_NEEDED and _INFO_NEEDED[kind] not in info:
         raise ValueError(f"a {kind} node lacks its {_INFO_NEEDED[kind]}")
     return info
 
 
-def _entry(obj: Any, name: str, cls: type) -> Any:
-    if type(obj) is not dict:
-        raise ValueError(f"found {_shown(obj)} in place of a value")
-    if type(obj.get(name)) is not cls:
-        found = _shown(obj[name]) if name in obj else "missing"
-        raise ValueError(f"the entry `{name}` of a node or value should be a {cls.__name__}, and is {found}")
-    return obj[name]
-
-
 def _text(obj: Any, name: str) -> str:
     found = obj.get(name)
-    text: str = _decode_scalar(found, "str") if type(found) is dict else _entry(obj, name, str)
+    text: str = _decode_scalar(found, "str") if type(found) is dict else field(obj, name, str)
     return text
-
-
-def _shown(x: object) -> str:
-    if type(x) is str:
-        return f"'{x[:60]}'"
-    return repr(x) if x is None or type(x) in (bool, int, float) else f"a {type(x).__name__}"

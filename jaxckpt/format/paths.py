@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxckpt.format.dtypes import dtype_name
 from jaxckpt.format.limits import NESTING
-from jaxckpt.format.nodes import WRAPPERS, ArrayRef, Branch, Node, Value
-from jaxckpt.format.values import EnumMember, ScalarType
+from jaxckpt.format.nodes import WRAPPERS, ArrayRef, Branch, EnumMember, Node, ScalarType, Value
 
 
 class Leaf(NamedTuple):

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt.format.array_codec import ArrayRecord
-from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.arrays import ArrayInfo, ArrayRecord
 from jaxckpt.format.dtypes import EXTENDED
-from jaxckpt.format.nodes import Branch, Node, Value
+from jaxckpt.format.nodes import Branch, EnumMember, Node, Placeholder, ScalarType, Value, revived
 from jaxckpt.format.paths import Leaf, leaves
-from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, revived
 from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
 from jaxckpt.options import Options, or_default
 from jaxckpt.sources.base import Source

@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxckpt.format.arrays import Partition
 from jaxckpt.format.dtypes import EXTENDED, dtype_named
+from jaxckpt.format.nodes import EnumMember, Placeholder
 from jaxckpt.format.paths import key_text
-from jaxckpt.format.values import EnumMember, Placeholder
 from jaxckpt.reporting.tables import Table, as_html, as_lines
 from jaxckpt.reporting.text import array_text, counted, printable, shortened, size_text, some
 

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxckpt.format.checksums import BLOCK
+from jaxckpt.format.chunks import BLOCK
 from jaxckpt.plan.boxes import Box, Shape, c_strides, cell_box, cells, intersect, within
 
 

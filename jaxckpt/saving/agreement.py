@@ -9,11 +9,10 @@ from typing import Any
 import msgpack
 
 from jaxckpt.errors import CoordinationError
-from jaxckpt.format.checksums import block_crcs
+from jaxckpt.format.chunks import block_crcs
 from jaxckpt.format.node_codec import encode_node, encode_value
-from jaxckpt.format.nodes import ArrayRef, Value
+from jaxckpt.format.nodes import ArrayRef, Value, without_parts
 from jaxckpt.format.paths import leaves
-from jaxckpt.format.process_parts import without_parts
 from jaxckpt.plan.writes import everything
 from jaxckpt.processes.group import ProcessGroup
 from jaxckpt.reporting.text import array_text

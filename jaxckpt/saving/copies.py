@@ -13,13 +13,11 @@ import numpy.typing as npt
 
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.format import layout
-from jaxckpt.format.array_codec import ArrayRecord
-from jaxckpt.format.checksums import BLOCK
-from jaxckpt.format.chunk_table import OWN_FILE, ChunkTable, decode_table
-from jaxckpt.format.manifest import Manifest
+from jaxckpt.format.arrays import ArrayRecord
+from jaxckpt.format.chunks import BLOCK, OWN_FILE, ChunkTable, decode_table
+from jaxckpt.format.manifest import FileRecord, Manifest
 from jaxckpt.format.nodes import Node
 from jaxckpt.format.paths import array_paths
-from jaxckpt.format.side_files import FileRecord
 from jaxckpt.plan.boxes import grid_shape
 from jaxckpt.reporting.events import Operation
 from jaxckpt.runtime import memory

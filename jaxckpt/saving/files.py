@@ -10,9 +10,9 @@ import stat
 from collections.abc import Iterable, Iterator, Mapping
 
 from jaxckpt.errors import StorageError, UnsupportedTypeError
-from jaxckpt.format import layout, side_files
-from jaxckpt.format.checksums import BLOCK, block_crcs
-from jaxckpt.format.side_files import FileRecord
+from jaxckpt.format import layout, manifest
+from jaxckpt.format.chunks import BLOCK, block_crcs
+from jaxckpt.format.manifest import FileRecord
 from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.text import printable, size_text
 from jaxckpt.runtime.streaming import batched
@@ -55,7 +55,7 @@ def checked_files(files: Files | None) -> dict[str, SideFile]:
 
 def check_names(names: Iterable[str]) -> None:
     try:
-        side_files.check_names(names)
+        manifest.check_names(names)
     except ValueError as error:
         raise ValueError(
             f'In `files`, {error}.\nGive each file its own relative name, such as "tokenizer/vocab.json".'

@@ -12,12 +12,11 @@ import numpy.typing as npt
 
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import layout, limits
-from jaxckpt.format.array_codec import ArrayRecord, decode_arrays
-from jaxckpt.format.chunk_table import OWN_FILE, ChunkTable, decode_table, interleave
+from jaxckpt.format.arrays import ArrayRecord, decode_arrays
+from jaxckpt.format.chunks import OWN_FILE, ChunkTable, decode_table, interleave
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.node_codec import decode_node, encode_node
-from jaxckpt.format.nodes import Node
-from jaxckpt.format.process_parts import join_parts, own_parts
+from jaxckpt.format.nodes import Node, join_parts, own_parts
 
 
 class Described(Protocol):

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from jaxckpt.format import layout, zarr_metadata
-from jaxckpt.format.side_files import FileRecord
+from jaxckpt.format.manifest import FileRecord
 from jaxckpt.options import Options
 from jaxckpt.plan.objects import warn_if_many
 from jaxckpt.plan.writes import File

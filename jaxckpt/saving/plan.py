@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import layout, limits, zarr_metadata
-from jaxckpt.format.array_codec import ArrayRecord
-from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.arrays import ArrayInfo, ArrayRecord
 from jaxckpt.format.nodes import Node
 from jaxckpt.options import Options
 from jaxckpt.plan.chunks import CHUNK_TARGET

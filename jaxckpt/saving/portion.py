@@ -10,12 +10,11 @@ import msgpack
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.format.array_codec import ArrayRecord, decode_arrays, encode_arrays, field
-from jaxckpt.format.manifest import encode_manifest
+from jaxckpt.format.arrays import ArrayRecord, decode_arrays, encode_arrays
+from jaxckpt.format.limits import field
+from jaxckpt.format.manifest import FileRecord, decode_files, encode_files, encode_manifest
 from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
-from jaxckpt.format.nodes import Node
-from jaxckpt.format.process_parts import own_parts
-from jaxckpt.format.side_files import FileRecord, decode_files, encode_files
+from jaxckpt.format.nodes import Node, own_parts
 from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.saving.merge import merge
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxckpt.format import compression
-from jaxckpt.format.chunk_table import OWN_FILE, table_of
+from jaxckpt.format.chunks import OWN_FILE, table_of
 from jaxckpt.loading.read import Values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape

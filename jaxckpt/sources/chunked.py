@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import zstandard
 
-from jaxckpt.format.checksums import BLOCK
+from jaxckpt.format.chunks import BLOCK
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Box, Shape, box_shape, cell_box, cells, slabs, volume, within
 from jaxckpt.plan.reads import Range, clip, in_bytes, plan_reads

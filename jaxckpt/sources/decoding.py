@@ -18,7 +18,7 @@ import numpy as np
 import zstandard
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.format.checksums import BLOCK
+from jaxckpt.format.chunks import BLOCK
 from jaxckpt.format.compression import GREATEST_RATIO
 from jaxckpt.plan.boxes import Box, box_shape, c_strides, intersect, within
 from jaxckpt.sources.locations import Extent, Fault, InMemory

@@ -16,7 +16,7 @@ import numpy.typing as npt
 from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from jaxckpt.format import layout, limits
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.chunk_table import OWN_FILE
+from jaxckpt.format.chunks import OWN_FILE
 from jaxckpt.format.manifest import Manifest, attempt_of, decode_manifest, unreadable
 from jaxckpt.format.nodes import Node
 from jaxckpt.format.paths import array_paths

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxckpt.errors import StorageError
-from jaxckpt.format.checksums import BLOCK
+from jaxckpt.format.chunks import BLOCK
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import usable_cores
 from jaxckpt.storage.base import Bytes, Store

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from jaxckpt.errors import CorruptCheckpointError, StorageError
-from jaxckpt.format.checksums import BLOCK, block_crcs
-from jaxckpt.format.side_files import FileRecord
+from jaxckpt.format.chunks import BLOCK, block_crcs
+from jaxckpt.format.manifest import FileRecord
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.local import failing
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt.format.values import BASIC, NOT_A_VALUE, Placeholder, recorded
+from jaxckpt.format.nodes import BASIC, NOT_A_VALUE, Placeholder, recorded
 from jaxckpt.reporting.text import shortened
 from jaxckpt.tree import equinox, stateful
 from jaxckpt.tree.containers import attributes, is_abstract, is_array, is_instance

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from jaxckpt.errors import UnsupportedTypeError
-from jaxckpt.format.values import BASIC, NOT_A_VALUE, class_name, recorded_key
+from jaxckpt.format.nodes import BASIC, NOT_A_VALUE, class_name, recorded_key
 from jaxckpt.reporting.text import shortened
 
 T = TypeVar("T")

@@ -15,10 +15,22 @@ import numpy as np
 from jaxckpt.format import limits
 from jaxckpt.format.dtypes import dtype_name
 from jaxckpt.format.node_codec import plain_copy, stored_size
-from jaxckpt.format.nodes import SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Value
+from jaxckpt.format.nodes import (
+    BASIC,
+    NOT_A_VALUE,
+    SEQUENCES,
+    WRAPPERS,
+    ArrayRef,
+    Branch,
+    Node,
+    Placeholder,
+    Value,
+    class_name,
+    recorded,
+    recorded_key,
+    with_parts,
+)
 from jaxckpt.format.paths import key_text
-from jaxckpt.format.process_parts import with_parts
-from jaxckpt.format.values import BASIC, NOT_A_VALUE, Placeholder, class_name, recorded, recorded_key
 from jaxckpt.reporting.text import size_text, some
 from jaxckpt.tree import callables, equinox, flax, stateful
 from jaxckpt.tree.containers import (

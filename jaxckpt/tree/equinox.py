@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from jaxckpt.format.values import Placeholder, class_name
+from jaxckpt.format.nodes import Placeholder, class_name
 from jaxckpt.tree.containers import Container, Unsupported, is_instance
 
 

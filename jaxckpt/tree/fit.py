@@ -17,7 +17,7 @@ from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.casts import unfit
 from jaxckpt.format.dtypes import dtype_name, dtype_named, is_floating, is_numeric
-from jaxckpt.format.values import EnumMember, Placeholder, ScalarType, recorded, revived
+from jaxckpt.format.nodes import EnumMember, Placeholder, ScalarType, recorded, revived
 from jaxckpt.reporting.text import array_text
 from jaxckpt.tree.callables import placeholder
 from jaxckpt.tree.containers import is_abstract, is_array

@@ -11,8 +11,7 @@ from typing import Any
 
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format.node_codec import are_axes, plain_copy, revived_copy
-from jaxckpt.format.nodes import Branch, Node
-from jaxckpt.format.values import class_name, imported_class
+from jaxckpt.format.nodes import Branch, Node, class_name, imported_class
 from jaxckpt.tree.containers import (
     BY_CLASS,
     Container,

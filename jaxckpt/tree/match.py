@@ -12,9 +12,8 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
+from jaxckpt.format.nodes import NOT_A_VALUE, ArrayRef, Branch, Node, Placeholder, Value, recorded
 from jaxckpt.format.paths import Leaf, below, enclosing, leaves, nodes_by_path
-from jaxckpt.format.values import NOT_A_VALUE, Placeholder, recorded
 from jaxckpt.reporting.text import some
 from jaxckpt.tree import callables, fit
 from jaxckpt.tree.containers import Unsupported, is_abstract, is_array

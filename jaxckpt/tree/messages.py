@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.nodes import EnumMember, Placeholder, ScalarType
 from jaxckpt.format.paths import below, enclosing, joined
-from jaxckpt.format.values import EnumMember, Placeholder, ScalarType
 from jaxckpt.reporting.text import array_text, printable, shortened, some
 from jaxckpt.tree.template import Flattened, Template, TemplateLeaf
 

@@ -12,8 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from jaxckpt.errors import MismatchError, UnsupportedTypeError
-from jaxckpt.format.process_parts import GRAIN_FILE
-from jaxckpt.format.values import NOT_A_VALUE, recorded
+from jaxckpt.format.nodes import GRAIN_FILE, NOT_A_VALUE, recorded
 from jaxckpt.reporting.text import printable
 from jaxckpt.tree import keras
 from jaxckpt.tree.containers import is_instance

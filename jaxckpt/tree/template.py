@@ -14,10 +14,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt.format import limits
-from jaxckpt.format.nodes import WRAPPERS, ArrayRef, Branch, Node, Value
+from jaxckpt.format.nodes import GRAIN_FILE, WRAPPERS, ArrayRef, Branch, Node, Value, imported_class, revived
 from jaxckpt.format.paths import Leaf, distinct, joined, key_text, nodes_by_path
-from jaxckpt.format.process_parts import GRAIN_FILE
-from jaxckpt.format.values import imported_class, revived
 from jaxckpt.tree import flax, stateful
 from jaxckpt.tree.containers import (
     BY_NAME,

@@ -24,7 +24,7 @@ from jaxckpt import (
 )
 from jaxckpt.cli.main import main
 from jaxckpt.format import layout
-from jaxckpt.format.checksums import crc32c
+from jaxckpt.format.chunks import crc32c
 from jaxckpt.manager import directory
 from jaxckpt.storage.locate import open_store
 from tests.manager.runs import PATIENCE, fill, flip_a_bit, snapshot, tree, value

@@ -8,10 +8,8 @@ import pytest
 
 from jaxckpt import CorruptCheckpointError, UnsupportedTypeError
 from jaxckpt.format import layout, limits
-from jaxckpt.format.array_codec import ArrayRecord
-from jaxckpt.format.arrays import ArrayInfo, MeshSpec, Spec
-from jaxckpt.format.checksums import BLOCK
-from jaxckpt.format.chunk_table import OWN_FILE, table_of
+from jaxckpt.format.arrays import ArrayInfo, ArrayRecord, MeshSpec, Spec
+from jaxckpt.format.chunks import BLOCK, OWN_FILE, table_of
 from jaxckpt.format.manifest import Manifest, attempt_of, decode_manifest, encode_manifest
 from jaxckpt.format.nodes import ArrayRef, Branch, Value
 from tests.reliability.forgery import edited, packed, sealed
@@ -118,7 +116,7 @@ INVALID = [
     (("chunks", "offset"), column("<u8", 0, 0, 0, 9), "does not agree with its chunks"),
     (("chunks", "offset"), column("<u8", 0, 0, 0, 2**64 - 1), "outside the packs"),
     (("chunks", "crc32c"), bytes(20), "one checksum for each block"),
-    (("chunks", "crc32c"), None, "lacks a column"),
+    (("chunks", "crc32c"), None, "`crc32c` is"),
 ]
 
 
@@ -150,7 +148,7 @@ def test_too_many_leaves_are_refused_before_any_is_decoded():
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (sealed(b"\xdd\xff\xff\xff\xff" + bytes(4)), "not valid msgpack"),
         (sealed(b"\x91" * 100_000 + b"\xc4\x04" + bytes(4)), "not valid msgpack"),
-        (sealed(b"\xc4\x04" + bytes(4)), "is a bytes"),
+        (sealed(b"\xc4\x04" + bytes(4)), "found a bytes"),
     ],
     ids=["empty", "cut", "pointer", "a list of 4 billion", "deep lists", "no map"],
 )

@@ -16,10 +16,18 @@ from hypothesis import strategies as st
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import limits
 from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
-from jaxckpt.format.nodes import ArrayRef, Branch, Value
+from jaxckpt.format.nodes import (
+    ArrayRef,
+    Branch,
+    EnumMember,
+    Value,
+    imported_class,
+    join_parts,
+    own_parts,
+    revived,
+    without_parts,
+)
 from jaxckpt.format.paths import leaves
-from jaxckpt.format.process_parts import join_parts, own_parts, without_parts
-from jaxckpt.format.values import EnumMember, imported_class, revived
 from jaxckpt.tree.containers import PerProcess
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.match import match
@@ -93,7 +101,7 @@ def test_metadata_that_is_not_plain_is_refused_by_key():
         ({"array": -1}, "names array -1"),
         ({"array": False}, "names array False"),
         ({"value": [1]}, "holds a list"),
-        ({"value": msgpack.ExtType(1, b"")}, "in place of a value"),
+        ({"value": msgpack.ExtType(1, b"")}, "in place of a map"),
         ({"value": {"type": "pickle"}}, "unknown type 'pickle'"),
         ({"value": {"type": "list"}}, "unknown type 'list'"),
         ({"value": {"type": "dtype", "name": "object", "form": "little"}}, "'object'.* unknown"),

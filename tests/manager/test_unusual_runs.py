@@ -10,7 +10,7 @@ import pytest
 import jaxckpt
 from jaxckpt import CheckpointManager, Options, StorageError
 from jaxckpt.format import layout
-from jaxckpt.format.checksums import crc32c
+from jaxckpt.format.chunks import crc32c
 from jaxckpt.manager.directory import UNFINISHED, UNFINISHED_STAGED
 from jaxckpt.reporting import events
 from jaxckpt.saving.pending import PathLock

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxckpt.format.checksums import block_crcs
+from jaxckpt.format.chunks import block_crcs
 from jaxckpt.storage.base import Copy, Read
 
 

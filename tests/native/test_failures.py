@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxckpt.errors import CorruptCheckpointError, StorageError
-from jaxckpt.format.checksums import BLOCK
+from jaxckpt.format.chunks import BLOCK
 from jaxckpt.storage.base import Copy, Read, Write
 from jaxckpt.storage.native import sync_folders
 from tests.native.folder import noise, read_of

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxckpt.format.checksums import BLOCK, block_crcs
+from jaxckpt.format.chunks import BLOCK, block_crcs
 from jaxckpt.storage.base import Copy, Read, Write
 from jaxckpt.storage.native import Direct, sync_folders
 from tests.native.folder import noise, read_of

@@ -5,7 +5,7 @@ import copy
 import msgpack
 
 from jaxckpt.format import layout
-from jaxckpt.format.checksums import crc32c
+from jaxckpt.format.chunks import crc32c
 
 
 def read_fields(path):

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jaxckpt
 from jaxckpt import CorruptCheckpointError
 from jaxckpt.format import layout
-from jaxckpt.format.checksums import BLOCK, block_crcs
+from jaxckpt.format.chunks import BLOCK, block_crcs
 from jaxckpt.format.manifest import decode_manifest
 from jaxckpt.sources.own import open_own
 from jaxckpt.storage.locate import open_store

@@ -18,8 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxckpt
 from jaxckpt.format import compression, layout, limits
-from jaxckpt.format.checksums import BLOCK, block_crcs
-from jaxckpt.format.chunk_table import table_of
+from jaxckpt.format.chunks import BLOCK, block_crcs, table_of
 from tests.reliability import checker
 from tests.reliability.checker import SEED, SOAK, counts, state
 from tests.reliability.forgery import edited, packed, read_fields, sealed, write_fields

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxckpt.format.checksums import block_crcs
+from jaxckpt.format.chunks import block_crcs
 from jaxckpt.options import Options
 from jaxckpt.storage.base import Copy, Read, Write
 from jaxckpt.storage.locate import open_store

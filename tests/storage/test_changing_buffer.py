@@ -8,7 +8,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt import Options
-from jaxckpt.format.checksums import BLOCK, block_crcs
+from jaxckpt.format.chunks import BLOCK, block_crcs
 from jaxckpt.storage.base import Write
 from jaxckpt.storage.native import Direct, NativeQueue
 from tests.native.folder import Folder

@@ -8,7 +8,7 @@ import pytest
 
 from jaxckpt.errors import CheckpointExistsError, StorageError
 from jaxckpt.format import layout
-from jaxckpt.format.chunk_table import table_of
+from jaxckpt.format.chunks import table_of
 from jaxckpt.format.manifest import Manifest, attempt_of, encode_manifest
 from jaxckpt.format.nodes import Value
 from jaxckpt.manager.changes import delete_by_hand

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxckpt.errors import CorruptCheckpointError
-from jaxckpt.format.checksums import BLOCK, block_crcs
+from jaxckpt.format.chunks import BLOCK, block_crcs
 from jaxckpt.options import Options
 from jaxckpt.storage.base import Copy, Read, Write
 from jaxckpt.storage.locate import open_store

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jaxckpt.errors import CorruptCheckpointError, StorageError
-from jaxckpt.format.checksums import BLOCK
+from jaxckpt.format.chunks import BLOCK
 from jaxckpt.options import Options
 from jaxckpt.storage.failures import storage_error
 from jaxckpt.storage.locate import open_store

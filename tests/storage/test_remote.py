@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jaxckpt.errors import StorageError
-from jaxckpt.format.checksums import BLOCK, block_crcs
+from jaxckpt.format.chunks import BLOCK, block_crcs
 from jaxckpt.options import Options
 from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Write

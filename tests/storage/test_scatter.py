@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxckpt.format.checksums import BLOCK
+from jaxckpt.format.chunks import BLOCK
 from jaxckpt.storage.base import Read
-from jaxckpt.storage.scatter import plan_requests, scatter
+from jaxckpt.storage.python_queue import plan_requests, scatter
 
 
 def ranges(spans, size, gap):

@@ -20,7 +20,7 @@ from hypothesis import given, settings
 import jaxckpt
 from jaxckpt.errors import MismatchError, UnsupportedTypeError
 from jaxckpt.format.node_codec import encode_node
-from jaxckpt.format.process_parts import join_parts, own_parts
+from jaxckpt.format.nodes import join_parts, own_parts
 from jaxckpt.tree.containers import PerProcess, register
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.surgery import take

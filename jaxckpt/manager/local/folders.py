@@ -19,8 +19,8 @@ import msgpack
 
 from jaxckpt.errors import StorageError
 from jaxckpt.format import layout, limits
-from jaxckpt.format.array_codec import field
-from jaxckpt.format.checksums import crc32c
+from jaxckpt.format.chunks import crc32c
+from jaxckpt.format.limits import field
 from jaxckpt.saving import copies
 from jaxckpt.saving.plan import documents
 from jaxckpt.saving.portion import Portion, decode_portion

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from jaxckpt.errors import CoordinationError, CorruptCheckpointError
 from jaxckpt.format import layout, limits
-from jaxckpt.format.chunk_table import OWN_FILE
+from jaxckpt.format.chunks import OWN_FILE
 from jaxckpt.format.manifest import Manifest, attempt_of, decode_manifest
 from jaxckpt.manager.local.source import LocalSource
 from jaxckpt.manager.local.steps import LocalStep, in_order

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import zstandard
 
 from jaxckpt.format import limits
-from jaxckpt.format.checksums import crc32c
+from jaxckpt.format.chunks import crc32c
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.locations import Extent, Fault, InMemory, read_now

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.format.checksums import crc32c
+from jaxckpt.format.chunks import crc32c
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, grid_shape
 from jaxckpt.sources.base import Fill

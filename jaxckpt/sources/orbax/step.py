@@ -12,9 +12,8 @@ import numpy as np
 
 from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
+from jaxckpt.format.nodes import GRAIN_FILE, ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import array_paths
-from jaxckpt.format.process_parts import GRAIN_FILE
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
 from jaxckpt.reporting.text import some

@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 
-from jaxckpt.format import chunk_table
-from jaxckpt.format.checksums import BLOCK
-from jaxckpt.format.chunk_table import OWN_FILE, interleave, table_of
+from jaxckpt.format import chunks
+from jaxckpt.format.chunks import BLOCK, OWN_FILE, interleave, table_of
 
 
 @pytest.fixture(autouse=True)
 def short_slices(monkeypatch):
-    monkeypatch.setattr(chunk_table, "_SLICE", 7)
+    monkeypatch.setattr(chunks, "_SLICE", 7)
 
 
 def table(rows):

@@ -1,21 +1,39 @@
-"""The manifest's chunk table: where each chunk is, and the checksums of its blocks."""
+"""Stored chunks: the checksums of their blocks, and the manifest's table of where each one is."""
 
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.format.checksums import BLOCK
+from jaxckpt.format.limits import field
 
+BLOCK = 2**20
 OWN_FILE = 0  # in the `file` column; n stands for the nth pack, counted from 1
 _COLUMNS = {"file": "<u4", "offset": "<u8", "length": "<u4", "crc32c": "<u4"}
 _UNSET = 2**32 - 1
 _SLICE = 2**14  # rows to work on at once, in a table that may have tens of millions
+
+
+def crc32c(data: bytes | memoryview | npt.NDArray[np.uint8], start: int = 0) -> int:
+    """The CRC of `data`, after bytes whose CRC is `start`."""
+    # The library takes `bytes` and NumPy arrays, but no other buffer.
+    return int(
+        google_crc32c.extend(start, data if isinstance(data, bytes) else np.frombuffer(data, np.uint8))
+    )
+
+
+def block_crcs(data: bytes | memoryview | npt.NDArray[np.uint8]) -> bytes:
+    """One little-endian uint32 for each block of `data`. The last block may be short."""
+    view = np.frombuffer(data, np.uint8)
+    crcs = [crc32c(view[start : start + BLOCK]) for start in range(0, len(view), BLOCK)]
+    return struct.pack(f"<{len(crcs)}I", *crcs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +92,7 @@ class ChunkTable:
 
 def decode_table(columns: dict[str, Any]) -> ChunkTable:
     """A view of the stored columns. Raises ValueError if their lengths disagree."""
-    if not all(isinstance(columns.get(name), bytes) for name in _COLUMNS):
-        raise ValueError("the chunk table lacks a column")
-    table = ChunkTable(*(np.frombuffer(columns[name], dtype) for name, dtype in _COLUMNS.items()))
+    table = ChunkTable(*(np.frombuffer(field(columns, name, bytes), t) for name, t in _COLUMNS.items()))
     if not len(table.file) == len(table.offset) == len(table.length):
         raise ValueError("the chunk table's columns differ in length")
     if len(table.crc32c) != table.first_block[-1]:
