@@ -12,7 +12,6 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxckpt.devices.pinned import Ring
 from jaxckpt.options import Options, or_default
 from jaxckpt.processes.group import ProcessGroup, join
 from jaxckpt.reporting.events import Listener, Operation
@@ -23,7 +22,6 @@ from jaxckpt.saving.describe import describe_save
 from jaxckpt.saving.files import Files
 from jaxckpt.saving.handle import Outcome, SaveHandle, SaveStats
 from jaxckpt.saving.payload import TreePayload
-from jaxckpt.saving.staging import Staging
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
 
@@ -55,10 +53,10 @@ def save(
         options: See `Options`.
     """
     began = time.perf_counter()
-    attempt, payload, ring = _prepare(path, tree, overwrite, metadata, files, or_default(options))
+    attempt, payload = _prepare(path, tree, overwrite, metadata, files, or_default(options))
     try:
         with attempt.operation, _bar(attempt):
-            _stage(attempt, payload, ring, background=False)
+            _stage(attempt, payload, background=False)
             nbytes = attempt.run()
     except BaseException as error:
         attempt.abandon(error)
@@ -101,9 +99,7 @@ def start_save(
 ) -> SaveHandle:
     """`save_async`, with listeners."""
     began = time.perf_counter()
-    attempt, payload, ring = _prepare(
-        path, tree, overwrite, metadata, files, options, listeners, make_attempt
-    )
+    attempt, payload = _prepare(path, tree, overwrite, metadata, files, options, listeners, make_attempt)
     attempt.operation.background = True
     outcome = Outcome(attempt.store.url)
     handle = SaveHandle(outcome, lambda: _bar(attempt))
@@ -133,7 +129,7 @@ def start_save(
         run()
         return handle
     try:
-        complete = _stage(attempt, payload, ring, background=True)
+        complete = _stage(attempt, payload, background=True)
         attempt.operation.emit("staged")
         attempt.lock.run_later(run)
         if not complete:
@@ -164,7 +160,7 @@ def _prepare(
     options: Options,
     listeners: Sequence[Listener] = (),
     make_attempt: MakeAttempt = Attempt,
-) -> tuple[Attempt, TreePayload, Ring]:
+) -> tuple[Attempt, TreePayload]:
     """Describe the tree and plan its files."""
     operation = None
     group = join(options)  # first, so that the others hear at once if this process refuses its tree
@@ -175,11 +171,10 @@ def _prepare(
                 "%s will be a folder in jaxckpt's own format. For a safetensors file, call jaxckpt.export.",
                 store.url,
             )
-        operation, ring = Operation("save", store.url, listeners), Ring(options, store.window)
+        operation = Operation("save", store.url, listeners)
         operation.emit("describe")
-        plan, sources = describe_save(tree, metadata, files, store, group, ring, options)
-        payload = TreePayload(plan, Staging([array.grid for array in plan.arrays], sources))
-        return make_attempt(store, payload, group, bool(overwrite), operation), payload, ring
+        payload = TreePayload(*describe_save(tree, metadata, files, store, group, options))
+        return make_attempt(store, payload, group, bool(overwrite), operation), payload
     except BaseException as error:
         group.fail(error)
         group.close()
@@ -188,10 +183,10 @@ def _prepare(
         raise
 
 
-def _stage(attempt: Attempt, payload: TreePayload, ring: Ring, *, background: bool) -> bool:
+def _stage(attempt: Attempt, payload: TreePayload, *, background: bool) -> bool:
     attempt.operation.emit("stage")
     with gc_paused():
-        return payload.staging.snapshot(payload.plan, ring, background=background)
+        return payload.staging.snapshot(payload.plan, background=background)
 
 
 def _bar(attempt: Attempt) -> contextlib.AbstractContextManager[None]:

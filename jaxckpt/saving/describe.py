@@ -22,7 +22,7 @@ from jaxckpt.plan.writes import Grid
 from jaxckpt.processes.group import ProcessGroup
 from jaxckpt.saving.files import Files, checked_files
 from jaxckpt.saving.plan import Array, SavePlan, chunk_target, plan_save
-from jaxckpt.saving.staging import ShardSource
+from jaxckpt.saving.staging import ShardSource, Staging
 from jaxckpt.storage.base import Store
 from jaxckpt.tree.describe import describe
 
@@ -42,13 +42,12 @@ def describe_save(
     files: Files | None,
     store: Store,
     group: ProcessGroup,
-    ring: Ring,
     options: Options,
-) -> tuple[SavePlan, list[ShardSource]]:
-    """The plan, and the source of each of its arrays."""
+) -> tuple[SavePlan, Staging]:
+    """The plan, and what supplies its bytes. Neither has anything to close before `Staging.snapshot`."""
     metadata = decode_value(encode_value(metadata))  # checked now, and safe from the caller's later changes
     root, values, all_keys, shared = describe(tree, group.index, metadata)
-    target = chunk_target(options)
+    target, ring = chunk_target(options), Ring(options, store.window)
     kinds: dict[Any, _Kind] = {}
     groups: dict[Any, MeshSpec] = {}
     arrays = []
@@ -72,7 +71,7 @@ def describe_save(
     plan = plan_save(
         root, metadata, arrays, shared, store, options, group.index, group.count, files=side_files
     )
-    return plan, sources
+    return plan, Staging([array.grid for array in arrays], sources, ring)
 
 
 def require_alive(value: jax.Array, keys: Sequence[str]) -> None:

@@ -41,8 +41,10 @@ class ShardSource(Protocol):
 class Staging:
     """Gives the writer its chunks, and lets go of each array when the last of them is written."""
 
-    def __init__(self, grids: Sequence[Grid], sources: Sequence[ShardSource]) -> None:
-        self.grids = grids
+    def __init__(
+        self, grids: Sequence[Grid], sources: Sequence[ShardSource], ring: Ring | None = None
+    ) -> None:
+        self.grids, self._ring = grids, ring
         self._sources: list[Any] = list(sources)
         self._left = [0] * len(grids)  # chunks to write
         self._held: dict[int, int] = {}  # the arrays that have a snapshot, with its bytes
@@ -51,14 +53,15 @@ class Staging:
         self._snapshot: Snapshot | None = None  # of those
         self.side_files: dict[str, SideFile] = {}  # those of the plan's that are in memory
 
-    def snapshot(self, plan: SavePlan, ring: Ring, *, background: bool) -> bool:
+    def snapshot(self, plan: SavePlan, *, background: bool) -> bool:
         """Snapshot each array that fits the limit, over all pending saves. True if they all did.
 
         A save that blocks needs none, but takes one of its devices' small shards, which then move together.
         """
         from jaxckpt.devices.shards import SMALL, DeviceShards
 
-        sources = self._sources
+        sources, ring = self._sources, self._ring
+        assert ring is not None
         needed = [everything(a.grid) if a.compared else share for a, share in zip(plan.arrays, plan.shares)]
         self._compared = {i for i, array in enumerate(plan.arrays) if array.compared}
         self._on_devices = {i for i, source in enumerate(sources) if isinstance(source, DeviceShards)}
