@@ -23,8 +23,7 @@ from jaxckpt.plan.chunks import chunk_shape
 from jaxckpt.plan.objects import count_objects
 from jaxckpt.plan.reads import plan_reads
 from jaxckpt.plan.writes import Grid, assign, files, shares
-from jaxckpt.sources.own import OwnSource
-from jaxckpt.storage.locate import open_store
+from jaxckpt.sources.own import stored_array
 
 PROCESSES, EACH = 128, 8
 
@@ -66,11 +65,13 @@ def plans(replicas: int) -> Iterator[Figures]:
     with timed(figures, "open manifest"):
         manifest = decode_manifest(data, "manifest")
 
-    source = OwnSource(open_store(".", Options()), Options(), manifest)
     with timed(figures, "plan load"):
         for array, g in enumerate(grids):
             cells = [(0, column) for column in range(EACH)] if len(g.shape) == 2 else [(0,)]
-            stored, boxes = source.stored(array), tuple(cell_box(cell, g.shard_shape) for cell in cells)
+            stored, boxes = (
+                stored_array(manifest, array),
+                tuple(cell_box(cell, g.shard_shape) for cell in cells),
+            )
             for cell, _ in plan_reads(g.chunk_shape, g.itemsize, boxes, BLOCK, 8 * BLOCK):
                 stored.extents(cell)
 

@@ -14,7 +14,6 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import ArrayRef, Node
 from jaxckpt.format.paths import Leaf, leaves
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.own import OwnSource
 from jaxckpt.storage.metrics import read_metrics
 from jaxckpt.storage.side_files import SideFile
 from jaxckpt.tree.fit import with_floats
@@ -72,9 +71,7 @@ def metrics_of(source: Source) -> dict[str, float]:
     if source.format not in ("jaxckpt", "orbax"):
         return {}
     try:
-        return read_metrics(
-            source.store, source.manifest.attempt if isinstance(source, OwnSource) else "orbax"
-        )
+        return read_metrics(source.store, source.manifest.attempt if source.manifest else "orbax")
     except (CorruptCheckpointError, StorageError) as error:
         # Without list permission, a bucket reports a missing file as access denied.
         if isinstance(error, StorageError) and error.errno != errno.EACCES:

@@ -99,12 +99,12 @@ def export(
     It is not collective: call it on one process, which must hold the whole of each array that it writes.
     The other arguments are those of `convert`.
     """
-    from jaxckpt.converting.live import LiveSource  # which needs JAX
+    from jaxckpt.converting.live import live_source  # which needs JAX
 
     writing = _Writing(
         destination, format, select, rename, transform, dtype, metadata, files, overwrite, options
     )
-    writing.write(LiveSource(tree, metadata, writing.store, writing.options))
+    writing.write(live_source(tree, metadata, writing.store, writing.options))
 
 
 class _Writing:

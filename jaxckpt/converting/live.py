@@ -22,7 +22,7 @@ from jaxckpt.runtime.streaming import Budget
 from jaxckpt.runtime.workers import Workers
 from jaxckpt.saving.describe import array_info, require_alive
 from jaxckpt.saving.staging import ShardSource, transfer_threads
-from jaxckpt.sources.base import All, Fill, SourceDefaults
+from jaxckpt.sources.base import All, Fill, Source
 from jaxckpt.storage.base import Store
 from jaxckpt.tree.describe import describe
 from jaxckpt.tree.origins import view_of
@@ -30,13 +30,24 @@ from jaxckpt.tree.origins import view_of
 _Copy = tuple[int, tuple[slice, ...] | None, Values]  # a shard, a part of it, and where that goes
 
 
-class LiveSource(SourceDefaults):
+def live_source(tree: Any, metadata: Any, store: Store, options: Options) -> Source:
     """`store` is the destination's, whose window the reading follows."""
+    live = _Tree(tree, metadata, store.window, options)
+    return Source(
+        format="memory",
+        store=store,
+        url="The tree",
+        root=live.root,
+        records=live.arrays,
+        start_reader=lambda: _Reader(live, transfer_threads(options)),
+        in_memory=live.in_memory,
+        check_stored=live.check_stored,
+    )
 
-    format, url, metadata, checksummed = "memory", "The tree", None, False
 
-    def __init__(self, tree: Any, metadata: Any, store: Store, options: Options) -> None:
-        self.store, self._options, self._ring = store, options, Ring(options, store.window)
+class _Tree:
+    def __init__(self, tree: Any, metadata: Any, window: int, options: Options) -> None:
+        self.window, self._ring = window, Ring(options, window)
         self.root, self._values, keys, _ = describe(tree, 0, metadata)
         groups: dict[Any, MeshSpec] = {}
         self.arrays: list[ArrayInfo] = []
@@ -73,15 +84,12 @@ class LiveSource(SourceDefaults):
         shard_arrays(data)  # JAX makes this list at first use, when another thread could see it half made
         return reader_for(data, self._ring)(data), shards_of(data.sharding, data.shape).boxes
 
-    def reader(self) -> _Reader:
-        return _Reader(self, transfer_threads(self._options))
-
 
 class _Reader:
     """Copies on several threads, so that devices' links, and the writing, all work at once."""
 
-    def __init__(self, source: LiveSource, threads: int) -> None:
-        self._workers, self._passing, self._window = Workers(threads), Budget(), source.store.window // 2
+    def __init__(self, source: _Tree, threads: int) -> None:
+        self._workers, self._passing, self._window = Workers(threads), Budget(), source.window // 2
         # A device with no room for a slice sends a whole shard, which its reader keeps for the next slices.
         self._shards = functools.lru_cache(maxsize=1)(source.shards)
 

@@ -27,7 +27,6 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import locate, read_store
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.sources.names import step_of
-from jaxckpt.sources.own import OwnSource
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
 
@@ -86,7 +85,7 @@ def copy_counting(
 
 
 def _copy(store: Store, overwrite: bool, options: Options, source: Source) -> bool:
-    if not isinstance(source, OwnSource):
+    if source.manifest is None:
         what = "only part of a checkpoint" if source.format == "jaxckpt" else f"in the {source.format} format"
         raise UnsupportedTypeError(
             f"{source.url} is {what}, and only whole jaxckpt checkpoints are copied.",

@@ -20,7 +20,8 @@ from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.reporting.text import some
 from jaxckpt.saving import copies
 from jaxckpt.saving.attempt import Attempt
-from jaxckpt.sources.own import OwnSource, ReplacedError, open_own
+from jaxckpt.sources.base import ReplacedError, Source
+from jaxckpt.sources.own import open_own
 from jaxckpt.sources.own_files import zarr_documents
 from jaxckpt.storage import commit, metrics
 from jaxckpt.storage.base import Queue, Store
@@ -29,8 +30,9 @@ from jaxckpt.storage.local import NO_SPACE
 _log = logging.getLogger("jaxckpt")
 
 
-def copy_checkpoint(source: OwnSource, store: Store, overwrite: bool, options: Options) -> bool:
+def copy_checkpoint(source: Source, store: Store, overwrite: bool, options: Options) -> bool:
     """False if `store` has all of it already. Its metrics are brought up to date even so."""
+    assert source.manifest is not None
     manifest, origin = source.manifest, source.manifest.attempt
     scores = metrics.read_metrics(source.store, origin)
     data = source.store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES) or b""

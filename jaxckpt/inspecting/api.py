@@ -17,7 +17,6 @@ from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
 from jaxckpt.options import Options, or_default
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_current
-from jaxckpt.sources.own import OwnSource
 
 _TYPE_NAMES = {
     Placeholder: "placeholder",
@@ -38,7 +37,7 @@ def inspect(path: str | os.PathLike[str], *, options: Options | None = None) -> 
 
 
 def summarize(source: Source, collective: bool = True) -> Checkpoint:
-    arrays = source.manifest.arrays if isinstance(source, OwnSource) else source.arrays
+    arrays = source.records
     checkpoint = Checkpoint(
         path=source.url,
         format=source.format,

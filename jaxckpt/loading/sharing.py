@@ -27,8 +27,7 @@ from jaxckpt.processes.group import ProcessGroup, join
 from jaxckpt.processes.service import pack
 from jaxckpt.reporting.events import Event, Operation
 from jaxckpt.runtime import memory
-from jaxckpt.sources.base import Source
-from jaxckpt.sources.own import ReplacedError
+from jaxckpt.sources.base import ReplacedError, Source
 
 _LARGEST_FRAME = 2**26
 # Devices hold a frame of zeros for each of up to four streams, and a round's input, sum and scratch space.

@@ -18,7 +18,7 @@ from jaxckpt.format.manifest import attempt_of
 from jaxckpt.manager.policy import Policy
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
-from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, format_of, step_of
+from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, folder_format, step_of
 from jaxckpt.storage import metrics
 from jaxckpt.storage.base import Store
 
@@ -285,14 +285,14 @@ def _refuse_lost(store: Store, number: int) -> None:
 
 
 def _other_format(store: Store, number: int, name: str, names: Sequence[str]) -> Step | None:
-    if not format_of(names) and sum(entry.endswith("/") for entry in names) > len(attempts_in(names)):
+    if not folder_format(names) and sum(entry.endswith("/") for entry in names) > len(attempts_in(names)):
         names = store.list(name, 2) or ()  # old Orbax steps show only in their items
     # On a bucket Orbax writes in place, and marks the end in these two ways.
     if ORBAX_STEP in names and ORBAX_SUCCESS not in names:
         notes = metrics.parse_json(store.read(f"{name}/{ORBAX_STEP}", 0, metrics.LARGEST_JSON))
         if isinstance(notes, dict) and notes.get("commit_timestamp_nsecs", 0) is None:
             return None
-    if found := format_of(names):
+    if found := folder_format(names):
         return Step(number, name, found)
     if any("ocdbt.process_" in entry for entry in names):
         return Step(number, name, "orbax", lost=True)

@@ -1,20 +1,33 @@
-"""The reader interface that every checkpoint format implements."""
+"""A checkpoint of any format that is open for reading, and the reader that fills memory from it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+import contextlib
+import errno
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.errors import CorruptCheckpointError, StorageError
+from jaxckpt.format.arrays import ArrayInfo, ArrayRecord
+from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.nodes import Node
 from jaxckpt.plan.boxes import Box, Shape
 from jaxckpt.storage.base import Pending, Store
 from jaxckpt.storage.side_files import SideFile
 
 ANY_PROCESS = -1
+
+
+class ReplacedError(StorageError):
+    """The checkpoint was overwritten while it was being read, so the reader should start again.
+
+    It is not a `CheckpointNotFoundError`, on which a caller might start training from scratch.
+    """
 
 
 class Fill(NamedTuple):
@@ -38,6 +51,12 @@ class All(NamedTuple):
             part.result()
 
 
+class Later(NamedTuple):
+    """Started work that a function waits for."""
+
+    result: Callable[[], None]
+
+
 class Reader(Protocol):
     """The threads that read for one call."""
 
@@ -48,95 +67,96 @@ class Reader(Protocol):
         """Drop unfinished work. Afterwards no destination is touched."""
 
 
-class Source(Protocol):
+def unchecked(*_: object) -> None:
+    """For a check that a source has no need of."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Source:
     """A checkpoint in some format, with its description read and validated, and no array read yet."""
 
-    @property
-    def format(self) -> str:
-        """One of "jaxckpt", "orbax", "flax", "safetensors" and "npz", or "memory" for a live tree."""
+    format: str  # "jaxckpt", "orbax", "flax", "safetensors" or "npz", or "memory" for a live tree
+    store: Store
+    url: str
+    root: Node
+    records: Sequence[ArrayInfo | ArrayRecord]  # `arrays`, for those who can do without ml_dtypes
+    start_reader: Callable[[], Reader]
+    metadata: Any = None
+    files: Mapping[str, SideFile] = field(default_factory=dict)  # saved with the tree; reading one checks it
+    manifest: Manifest | None = None  # only of a whole checkpoint in our own format
 
-    @property
-    def store(self) -> Store: ...
+    # For an Orbax step with one item: the tree with that item's name if `root` lacks it, or without.
+    other_root: Node | None = None
+    # The paths of the items and leaves that Orbax lists, but that cannot be read.
+    absent: Sequence[str] = ()
+    # For a checkpoint spread over the hosts' own disks, which makes its load collective. For each array it
+    # has the grid of its chunks, and is the same on every process. An entry is the one process that may read
+    # that chunk, or `ANY_PROCESS`.
+    holders: Sequence[npt.NDArray[np.int32]] | None = None
 
-    @property
-    def url(self) -> str: ...
+    # The shape of an array's stored chunks and whether each is read whole, or None to suggest nothing.
+    chunking: Callable[[int], tuple[Shape, bool] | None] = lambda array: None
+    # Contiguous buffers that hold an array's bytes in order, if host memory already has such.
+    in_memory: Callable[[int], Sequence[npt.NDArray[Any]]] = lambda array: ()
+    # Before these (array, leaf path) are allocated, raises unless storage holds enough bytes.
+    check_stored: Callable[[Sequence[tuple[int, str]]], None] = unchecked
+    # After memory has run out, raises if the cause is a size that `check_stored` let pass.
+    check_largest: Callable[[], None] = unchecked
+    # Raises if the checkpoint has been deleted or overwritten, in which case a missing file is not damage.
+    check_current: Callable[[], None] = unchecked
+    # One line for each fault that reading all of the arrays would not find.
+    file_faults: Callable[[], list[str]] = list
 
-    @property
-    def root(self) -> Node: ...
-
-    @property
-    def other_root(self) -> Node | None:
-        """For an Orbax step with one item: the tree with that item's name if `root` lacks it, or without."""
-
-    @property
-    def absent(self) -> Sequence[str]:
-        """The items that an Orbax step lists but does not hold."""
-
-    @property
-    def arrays(self) -> Sequence[ArrayInfo]: ...
-
-    @property
-    def metadata(self) -> Any:
-        """What the user stored beside the tree, or None."""
-
-    @property
-    def files(self) -> Mapping[str, SideFile]:
-        """The files that were saved with the tree. Reading one checks it."""
+    @functools.cached_property
+    def arrays(self) -> Sequence[ArrayInfo]:
+        return [record if isinstance(record, ArrayInfo) else record.info for record in self.records]
 
     @property
     def checksummed(self) -> bool:
-        """Whether the format lets a reader tell damaged array bytes from good ones."""
+        """Whether damaged array bytes can be told from good ones. Orbax's checksums cover only indexes."""
+        return self.format in ("jaxckpt", "npz")
 
     @property
     def records_weak_types(self) -> bool:
         """Whether an array that is not marked as weak is known not to be."""
+        return self.format == "jaxckpt"
 
-    @property
-    def holders(self) -> Sequence[npt.NDArray[np.int32]] | None:
-        """For a checkpoint spread over the hosts' own disks, which makes its load collective. Else None.
+    def reader(self) -> Reader:
+        return _CurrentReader(self.start_reader(), self.check_current)
 
-        For each array it has the grid of its chunks, and is the same on every process. An entry is the one
-        process that may read that chunk, or `ANY_PROCESS`.
-        """
-
-    def check_stored(self, arrays: Sequence[tuple[int, str]]) -> None:
-        """Before these (array, leaf path) are allocated, raise unless storage holds enough bytes."""
-
-    def check_largest(self) -> None:
-        """After memory has run out: raise if the cause is a size that `check_stored` let pass."""
-
-    def chunking(self, array: int) -> tuple[Shape, bool] | None:
-        """The shape of its stored chunks and whether each is read whole, or None to suggest nothing."""
-
-    def in_memory(self, array: int) -> Sequence[npt.NDArray[Any]]:
-        """Contiguous buffers that hold its bytes in order, if host memory already has such. Else none."""
-
-    def reader(self) -> Reader: ...
-
-    def file_faults(self) -> list[str]:
-        """One line for each fault that reading all of the arrays would not find."""
+    def still_current(self) -> contextlib.AbstractContextManager[None]:
+        return still_current(self.check_current)
 
 
-class SourceDefaults:
-    """The parts of `Source` that other formats have nothing to say about."""
+@contextlib.contextmanager
+def still_current(check_current: Callable[[], None]) -> Iterator[None]:
+    """Report damage in the block only if the checkpoint is still the one that was opened."""
+    try:
+        yield
+    except CorruptCheckpointError:
+        check_current()
+        raise
+    except StorageError as error:
+        if error.errno == errno.ESTALE:  # how NFS says that an open file was deleted
+            check_current()
+        raise
 
-    records_weak_types: ClassVar[bool] = False
-    other_root: Node | None = None
-    absent: Sequence[str] = ()
-    holders: Sequence[npt.NDArray[np.int32]] | None = None
 
-    @property
-    def files(self) -> Mapping[str, SideFile]:
-        return {}
+@dataclass
+class _CurrentReader:
+    reader: Reader
+    check_current: Callable[[], None]
 
-    def check_largest(self) -> None:
-        pass
+    def fill(self, fills: Sequence[Fill]) -> Pending[None]:
+        return Later(functools.partial(self._wait, self.reader.fill(fills)))
 
-    def file_faults(self) -> list[str]:
-        return []
+    def close(self) -> None:
+        self.reader.close()
 
-    def chunking(self, array: int) -> tuple[Shape, bool] | None:
-        return None
-
-    def in_memory(self, array: int) -> Sequence[npt.NDArray[Any]]:
-        return ()
+    def _wait(self, reads: Pending[None]) -> None:
+        try:
+            with still_current(self.check_current):
+                reads.result()
+        except CorruptCheckpointError:
+            self.check_current = unchecked  # once damage is certain, more faults need not each ask again
+            raise

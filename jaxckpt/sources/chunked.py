@@ -24,7 +24,7 @@ from jaxckpt.sources import decoding
 from jaxckpt.sources.base import All, Fill
 from jaxckpt.sources.decoding import ReadAhead, Region, Stream
 from jaxckpt.sources.locations import Extent, InMemory, Location, WholeFile, reporting_damage
-from jaxckpt.storage.base import Bytes, Copy, Pending, Read, Store
+from jaxckpt.storage.base import Bytes, Copy, Pending, Queue, Read, Store
 
 _LONGEST_READ = 8 * BLOCK
 _SMALL = 2**18  # such a chunk is read whole, however little of it is wanted
@@ -70,7 +70,9 @@ class ChunkReader:
     in batches. A large one is a stream, which later slabs continue, so that no byte is decoded twice.
     """
 
-    def __init__(self, store: Store, options: Options, stored: Callable[[int], StoredArray]) -> None:
+    def __init__(
+        self, store: Store, options: Options, stored: Callable[[int], StoredArray], queue: Queue | None = None
+    ) -> None:
         self._store, self._stored, self._window = store, stored, store.window
         self._longest = _whole_blocks(min(_LONGEST_READ, self._window // 4))
         near = store.cheap_requests
@@ -85,7 +87,7 @@ class ChunkReader:
         self._paused_bytes = 0
         self._lock = threading.Lock()
         self._closed = False
-        self._queue = store.queue()
+        self._queue = queue or store.queue()
 
     def fill(self, fills: Sequence[Fill]) -> Pending[None]:
         reads: list[Read] = []

@@ -10,10 +10,9 @@ from typing import TypeVar
 
 from jaxckpt.errors import CheckpointError
 from jaxckpt.options import Options
-from jaxckpt.sources.base import Source
+from jaxckpt.sources.base import ReplacedError, Source
 from jaxckpt.sources.detect import open_source
 from jaxckpt.sources.hub import HubPath, download, hub_path
-from jaxckpt.sources.own import ReplacedError
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
 

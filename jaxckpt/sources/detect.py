@@ -18,7 +18,7 @@ from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources import names as known
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.names import format_of, step_of
+from jaxckpt.sources.names import folder_format, step_of
 from jaxckpt.sources.own import open_own
 from jaxckpt.sources.probing import FIRST_READ, ProbingStore
 from jaxckpt.sources.subtree import subtree
@@ -77,7 +77,7 @@ def _open_other(plain: Store, probing: ProbingStore, options: Options) -> Source
     names = listed
     if names is None:
         names = [key for key, there in zip(_PROBES, concurrently(store.exists, _PROBES, options)) if there]
-    found = format_of(names)
+    found = folder_format(names)
     if found == "jaxckpt" and (own := open_own(plain, options)) is not None:  # committed just now
         return own
     if names and known.is_orbax_temporary(_split(store.url)[1]):
@@ -134,7 +134,7 @@ def _look_above(store: Store, options: Options) -> tuple[Source | None, Sequence
             above = _reopen(below, options)
         else:
             keys.insert(0, name)
-            if not (format_of(names) if names is not None else _has_manifest(above)):
+            if not (folder_format(names) if names is not None else _has_manifest(above)):
                 if names:
                     break
                 continue
@@ -162,7 +162,7 @@ def _has_manifest(store: Store) -> bool:
 def _listing(store: Store, options: Options) -> tuple[Sequence[str] | None, Collection[str]]:
     """The names two levels deep, as far as they are needed, and the folders that were not looked into."""
     top = store.list(depth=1)
-    if top is None or (format_of(top) and (known.ORBAX_STEP not in top or known.ORBAX_TREE in top)):
+    if top is None or (folder_format(top) and (known.ORBAX_STEP not in top or known.ORBAX_TREE in top)):
         return top, ()
 
     def inside(folders: Sequence[str]) -> list[str]:
@@ -175,7 +175,7 @@ def _listing(store: Store, options: Options) -> tuple[Sequence[str] | None, Coll
         -_FOLDERS_LISTED:
     ]
     names, rest = [*top, *inside(first)], folders.keys() - first
-    if format_of(names) == "orbax":  # any folder may be an item
+    if folder_format(names) == "orbax":  # any folder may be an item
         return sorted(names + inside(list(rest))), ()
     return sorted(names), rest
 
@@ -202,14 +202,15 @@ def _open_file(probing: ProbingStore, head: bytes, options: Options) -> Source |
 
         return open_npz(store, options)
     if kind == "msgpack":
-        from jaxckpt.sources.flax_msgpack import has_references, open_flax
+        from jaxckpt.sources.flax_msgpack import has_references, scan_flax
+        from jaxckpt.sources.raw import raw_source
 
-        source = open_flax(store, options)
-        if not has_references(source.root):
-            return source
+        scanned = scan_flax(store, options)
+        if not has_references(scanned.root):
+            return raw_source("flax", store, options, *scanned)
         from jaxckpt.sources.orbax.step import open_references
 
-        return in_folder(lambda above: open_references(above, name, source, options))
+        return in_folder(lambda above: open_references(above, name, scanned, options))
     return None
 
 
@@ -263,7 +264,7 @@ def _why_none(
             f"{_some([str(step) for step, _ in steps])}.",
             remedy=f"Pass one of them, such as {store.where(latest)}.{manager}",
         )
-    if inner := [child.rstrip("/") for child, below in children.items() if format_of(below)]:
+    if inner := [child.rstrip("/") for child, below in children.items() if folder_format(below)]:
         return CheckpointNotFoundError(
             f"{_at(store)} is not a checkpoint, but holds some: {_some(inner)}.",
             remedy="Pass the path of one.",
@@ -294,7 +295,7 @@ def _may_be_committed(child: str, below: Sequence[str]) -> bool:
 
     Flax's steps are single files, and old Orbax steps contain only item folders.
     """
-    if not child.endswith("/") or format_of(below):
+    if not child.endswith("/") or folder_format(below):
         return True
     return any(
         n.endswith("/") and not attempt_of_folder(n) and not known.is_orbax_temporary(n) for n in below

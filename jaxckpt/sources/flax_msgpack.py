@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import limits
@@ -13,7 +14,6 @@ from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.options import Options
 from jaxckpt.sources.flax_headers import Headers
 from jaxckpt.sources.locations import Extent
-from jaxckpt.sources.raw import RawSource
 from jaxckpt.sources.untrusted import (
     Malformed,
     brief,
@@ -67,7 +67,13 @@ _IMMEDIATE: dict[int, tuple[str, Any]] = {
 }
 
 
-def open_flax(store: Store, options: Options, key: str = "") -> RawSource:
+class Scanned(NamedTuple):
+    root: Node
+    arrays: Sequence[ArrayInfo]
+    extents: Sequence[Sequence[Extent]]
+
+
+def scan_flax(store: Store, options: Options, key: str = "") -> Scanned:
     """The msgpack file at `key`. Old Orbax trees keep their small leaves in one too."""
     scan = _Scan(store, key, options)
     with parsing(store, key):
@@ -75,7 +81,7 @@ def open_flax(store: Store, options: Options, key: str = "") -> RawSource:
         if scan.at != scan.size:
             raise Malformed(f"is not Flax msgpack: it has {scan.size - scan.at:,} bytes after its tree")
         check_paths(root)
-    return RawSource("flax", store, options, root, scan.arrays, scan.extents)
+    return Scanned(root, scan.arrays, scan.extents)
 
 
 def is_reference(node: Node) -> bool:

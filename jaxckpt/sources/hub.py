@@ -17,7 +17,7 @@ from jaxckpt.options import Options
 from jaxckpt.reporting import events
 from jaxckpt.reporting.text import printable, some
 from jaxckpt.runtime.workers import Workers
-from jaxckpt.sources.names import OPENED_BY_PATH, PICKLES, UNREAD_WEIGHTS, format_of, safetensors_entries
+from jaxckpt.sources.names import OPENED_BY_PATH, PICKLES, UNREAD_WEIGHTS, folder_format, safetensors_entries
 from jaxckpt.sources.untrusted import NEVER_OPENED, expect, inside, parsing, read_object
 from jaxckpt.storage.locate import open_store
 
@@ -70,7 +70,7 @@ def _checkpoint_in(place: HubPath, folder: str, names: Sequence[str]) -> tuple[s
     """What to open in a folder of the repository, and the files to begin with."""
     prefix = _joined(folder, "")
     below = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-    top, found = [name for name in below if "/" not in name], format_of(below)
+    top, found = [name for name in below if "/" not in name], folder_format(below)
     if found == "jaxckpt":
         return folder, [prefix + layout.MANIFEST]
     # A repository often has one model in several formats, and safetensors is the most usual.

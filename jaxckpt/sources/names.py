@@ -17,12 +17,31 @@ PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt")
 UNREAD_WEIGHTS = (*PICKLES, ".h5", ".gguf", ".eqx")
 OPENED_BY_PATH = (".msgpack", ".npz")
 
+# ".bin" and ".pkl" are used for anything, so they count only under the names that libraries look for.
+_WEIGHTS = {
+    "safetensors": r".*\.safetensors(\.index(\.\w+)?\.json)?",
+    "flax": r"(?!manifest\.).*\.msgpack(\.index\.json)?",
+    "npz": r".*\.npz",
+    "Zarr": r"zarr\.json|\.zgroup|\.zarray",
+    "PyTorch DCP": r".*\.distcp",
+    "PyTorch": r".*\.(pt|pth|ckpt)|((diffusion_)?pytorch|adapter)_model\b.*\.bin(\.index.*\.json)?",
+    "HDF5": r".*\.(h5|hdf5)",
+    "Keras": r".*\.keras",
+    "GGUF": r".*\.gguf",
+    "Equinox": r".*\.eqx",
+    "TensorFlow": r".*\.data-[0-9]+-of-[0-9]+|saved_model\.pb",
+}
+# Suffixes that imply a format. ".ckpt" does not, since it is used for anything.
+_SUFFIX = re.compile(
+    r"\.(zarr|safetensors?|np[yz]|pth?|bin|h5|hdf5|keras|pb|tflite|onnx|gguf|pkl|pickle|msgpack|zip|tar|t?gz)\Z",
+    re.IGNORECASE,
+)
 _STEP = re.compile(r"(?:[^./][^/]*_)?([0-9]{1,19})/?")
 _SHARD = re.compile(r".*-[0-9]+-of-[0-9]+\.safetensors", re.IGNORECASE)
 
 
-def format_of(names: Sequence[str]) -> str | None:
-    """The format of the checkpoint committed in a folder, from its `Store.list(depth=2)`, or None."""
+def folder_format(names: Sequence[str]) -> str | None:
+    """The format in which a folder with this `Store.list(depth=2)` loads, or None."""
     present = set(names)
     if MANIFEST in present or f"{MANIFEST}/" in present:
         return "jaxckpt"
@@ -41,6 +60,25 @@ def format_of(names: Sequence[str]) -> str | None:
         if file in (ORBAX_TREE, ORBAX_AGGREGATE) and name in present and _is_item(item, present):
             return "orbax"
     return None
+
+
+def format_of(names: Sequence[str]) -> str | None:
+    """`folder_format`, or else the format of any other weights in the folder, read or not."""
+    loose = (format_of_file(name) for name in names if "/" not in name)
+    return folder_format(names) or next(filter(None, loose), None)
+
+
+def format_of_file(name: str) -> str | None:
+    """The format of the weights that a file of this name holds, or is part of."""
+    if name.startswith("._"):  # macOS keeps a file's attributes under such a name
+        return None
+    return next((format for format, pattern in _WEIGHTS.items() if re.fullmatch(pattern, name.lower())), None)
+
+
+def format_of_suffix(url: str) -> str | None:
+    """The format that a path's suffix makes a reader expect, such as "safetensors", "zarr" or "npz"."""
+    found = _SUFFIX.search(url.rstrip("/"))
+    return found[1].lower() if found else None
 
 
 def step_of(name: str) -> int | None:

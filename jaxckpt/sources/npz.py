@@ -8,20 +8,19 @@ import tokenize
 import zipfile
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.dtypes import dtype_name, dtype_named
 from jaxckpt.format.layout import MANIFEST
-from jaxckpt.format.nodes import ArrayRef, Branch, Node
+from jaxckpt.format.nodes import ArrayRef, Branch
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, box_shape, slab_shape, slabs, whole, within
 from jaxckpt.runtime.workers import Workers, concurrently
 from jaxckpt.sources import decoding, zips
-from jaxckpt.sources.base import All, Fill, Reader, Source, SourceDefaults
+from jaxckpt.sources.base import All, Fill, Source
 from jaxckpt.sources.locations import reporting_damage
 from jaxckpt.sources.names import ORBAX_STEP, ORBAX_TREE
 from jaxckpt.sources.untrusted import (
@@ -64,7 +63,15 @@ def open_npz(store: Store, options: Options) -> Source:
         root = Branch("dict", names, tuple(map(ArrayRef, range(len(names)))))
         check_paths(root)
         members = concurrently(lambda entry: _array(store, *entry, block), entries, options)
-    return NpzSource(store, options, root, [array.info for array in members], members)
+    return Source(
+        format="npz",
+        store=store,
+        url=store.url,
+        root=root,
+        records=[array.info for array in members],
+        start_reader=lambda: _Reader(store, members, options),
+        chunking=lambda array: _chunking(members[array]),
+    )
 
 
 def _refuse_other_archive(store: Store, names: Sequence[str]) -> None:
@@ -116,39 +123,18 @@ def _array(store: Store, entry: zipfile.ZipInfo, end: int, block: int) -> _Array
     return _Array(info, member, file.tell(), stored, fortran)
 
 
-@dataclass(frozen=True)
-class NpzSource(SourceDefaults):
-    store: Store
-    options: Options
-    root: Node
-    arrays: Sequence[ArrayInfo]
-    members: Sequence[_Array]
-    format: ClassVar[str] = "npz"
-    metadata: ClassVar[None] = None
-    checksummed: ClassVar[bool] = True
-
-    @property
-    def url(self) -> str:
-        return self.store.url
-
-    def check_stored(self, arrays: Sequence[tuple[int, str]]) -> None:
-        """Nothing is left to check: opening compared every shape with the size of its member."""
-
-    def chunking(self, array: int) -> tuple[Shape, bool] | None:
-        """For Fortran order, contiguous runs of the file. Otherwise every slab would span the whole array."""
-        info, member, _, _, fortran = self.members[array]
-        if not (fortran and info.nbytes):
-            return None
-        return slab_shape(info.shape[::-1], max(4 * member.block // info.dtype.itemsize, 1))[::-1], True
-
-    def reader(self) -> Reader:
-        return _Reader(self)
+def _chunking(array: _Array) -> tuple[Shape, bool] | None:
+    """For Fortran order, contiguous runs of the file. Otherwise every slab would span the whole array."""
+    info, member, _, _, fortran = array
+    if not (fortran and info.nbytes):
+        return None
+    return slab_shape(info.shape[::-1], max(4 * member.block // info.dtype.itemsize, 1))[::-1], True
 
 
 class _Reader:
-    def __init__(self, source: NpzSource) -> None:
-        self._source, self._cursors = source, zips.Cursors(source.store.window // 8)
-        self._workers = Workers(min(source.options.threads or _THREADS, _THREADS))
+    def __init__(self, store: Store, members: Sequence[_Array], options: Options) -> None:
+        self._store, self._members, self._cursors = store, members, zips.Cursors(store.window // 8)
+        self._workers = Workers(min(options.threads or _THREADS, _THREADS))
         self._closed = False
 
     def fill(self, fills: Sequence[Fill]) -> Pending[None]:
@@ -159,7 +145,7 @@ class _Reader:
         self._workers.close()
 
     def _fill(self, fill: Fill) -> None:
-        store, (info, member, start, stored, fortran) = self._source.store, self._source.members[fill.array]
+        store, (info, member, start, stored, fortran) = self._store, self._members[fill.array]
         # From here on the axes are in the order of the file, and there is at least one.
         order = slice(None, None, -1 if fortran else 1)
         everything = whole(info.shape[order] or (1,))

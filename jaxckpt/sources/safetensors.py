@@ -13,7 +13,7 @@ from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.locations import Extent
 from jaxckpt.sources.probing import FIRST_READ
-from jaxckpt.sources.raw import RawSource
+from jaxckpt.sources.raw import raw_source
 from jaxckpt.sources.untrusted import (
     Malformed,
     bad_file,
@@ -54,7 +54,7 @@ def open_safetensors(store: Store, key: str, options: Options) -> Source:
         check_paths(root)
     arrays = [info for info, _ in tensors.values()]
     extents = [[extent] for _, extent in tensors.values()]
-    return RawSource("safetensors", store, options, root, arrays, extents, metadata or None)
+    return raw_source("safetensors", store, options, root, arrays, extents, metadata or None)
 
 
 def _indexed(store: Store, key: str, options: Options) -> _Header:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from jaxckpt.format.nodes import WRAPPERS, ArrayRef, Branch, Node
 from jaxckpt.format.paths import key_text
-from jaxckpt.plan.boxes import Shape
 from jaxckpt.sources.base import Fill, Reader, Source
 from jaxckpt.storage.base import Pending
 
@@ -16,7 +16,7 @@ def subtree(source: Source, path: str, url: str) -> Source | None:
     """The part of `source` at `path`, or None if it has nothing there."""
     for root in (source.root, source.other_root):
         if root is not None and (node := _descend(root, path)) is not None:
-            return cast(Source, _Subtree(source, node, url))
+            return _part_of(source, node, url)
     return None
 
 
@@ -36,45 +36,29 @@ def _descend(node: Node, path: str) -> Node | None:
     return Branch("dict", tuple(below), tuple(below.values())) if below else None
 
 
-class _Subtree:
+def _part_of(whole: Source, node: Node, url: str) -> Source:
     """A source with only some of another's arrays, numbered anew. It keeps the metadata and the files."""
+    numbers: dict[int, int] = {}
 
-    other_root = None
-    absent = ()
-    holders = None  # only a whole step is read from the hosts' local folders
+    def renumbered(node: Node) -> Node:
+        if isinstance(node, Branch):
+            return node._replace(children=tuple(map(renumbered, node.children)))
+        return ArrayRef(numbers.setdefault(node.array, len(numbers))) if isinstance(node, ArrayRef) else node
 
-    def __init__(self, whole: Source, node: Node, url: str) -> None:
-        numbers: dict[int, int] = {}
-
-        def renumbered(node: Node) -> Node:
-            if isinstance(node, Branch):
-                return node._replace(children=tuple(map(renumbered, node.children)))
-            return (
-                ArrayRef(numbers.setdefault(node.array, len(numbers))) if isinstance(node, ArrayRef) else node
-            )
-
-        self.root, self.url = renumbered(node), url
-        self._whole, self._saved = whole, list(numbers)
-        self.arrays = [whole.arrays[array] for array in self._saved]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._whole, name)
-
-    def check_stored(self, arrays: Sequence[tuple[int, str]]) -> None:
-        self._whole.check_stored([(self._saved[array], leaf) for array, leaf in arrays])
-
-    def chunking(self, array: int) -> tuple[Shape, bool] | None:
-        return self._whole.chunking(self._saved[array])
-
-    def in_memory(self, array: int) -> Sequence[Any]:
-        return self._whole.in_memory(self._saved[array])
-
-    def reader(self) -> Reader:
-        return _Reader(self._whole.reader(), self._saved)
-
-    def file_faults(self) -> list[str]:
-        """Report nothing, since the file checks of the whole checkpoint also cover other leaves."""
-        return []
+    root, saved = renumbered(node), list(numbers)
+    return dataclasses.replace(
+        whole,
+        url=url,
+        root=root,
+        records=[whole.records[array] for array in saved],
+        start_reader=lambda: _Reader(whole.start_reader(), saved),
+        manifest=None,
+        other_root=None,
+        absent=(),
+        chunking=lambda array: whole.chunking(saved[array]),
+        check_stored=lambda arrays: whole.check_stored([(saved[array], leaf) for array, leaf in arrays]),
+        file_faults=list,  # the checks of the whole checkpoint also cover other leaves
+    )
 
 
 class _Reader(NamedTuple):

@@ -136,6 +136,9 @@ class Store(Protocol):
     def size(self, key: str) -> int | None:
         """The size of a file, or None if there is no such file (a folder is none)."""
 
+    def entry(self, key: str) -> Entry | None:
+        """The size and tag of a file, in one request, or None if there is no such file."""
+
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
         """A file's bytes, cut short at its end like a slice, or None if there is no such file."""
 

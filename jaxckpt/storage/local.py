@@ -67,6 +67,14 @@ class LocalStore:
                 return status.st_size
         return None
 
+    def entry(self, key: str) -> Entry | None:
+        path = self.where(key)
+        with failing(path, "read"), contextlib.suppress(*_ABSENT):
+            status = os.stat(path)
+            if stat.S_ISREG(status.st_mode):
+                return Entry(status.st_size, f"{status.st_ino}-{status.st_mtime_ns}")
+        return None
+
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
         if not self.exists(key):  # a FIFO or a device is no file, and could block for ever
             return None

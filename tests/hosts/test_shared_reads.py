@@ -209,29 +209,25 @@ def test_every_dtype_arrives_bit_for_bit(four, tmp_path):
     assert sum(four.run(load_bit_patterns, tmp_path)) == sum(value.nbytes for value in tree.values())
 
 
-class Held:
+def held(source, holder):
     """A source whose reader refuses the chunks that `holder(array, chunk)` gives to another process."""
+    holders = []
+    for array, info in enumerate(source.arrays):
+        grid = grid_shape(info.shape, source.chunking(array)[0])
+        holders.append(np.array([holder(array, n) for n in range(math.prod(grid))], np.int32).reshape(grid))
 
-    def __init__(self, source, holder):
-        self._source, self.holders = source, []
-        for array, info in enumerate(source.arrays):
-            grid = grid_shape(info.shape, source.chunking(array)[0])
-            held = [holder(array, chunk) for chunk in range(math.prod(grid))]
-            self.holders.append(np.array(held, np.int32).reshape(grid))
-
-    def __getattr__(self, name):
-        return getattr(self._source, name)
-
-    def reader(self):
-        real = self._source.reader()
+    def reader():
+        real = source.start_reader()
 
         def fill(fills):
             for array, leaf, boxes in fills:
-                for cell in itertools.chain(*[cells(box, self.chunking(array)[0]) for box, _ in boxes]):
-                    assert self.holders[array][cell] in (ANY_PROCESS, jax.process_index()), (leaf, cell)
+                for cell in itertools.chain(*[cells(box, source.chunking(array)[0]) for box, _ in boxes]):
+                    assert holders[array][cell] in (ANY_PROCESS, jax.process_index()), (leaf, cell)
             return real.fill(fills)
 
         return mock.Mock(fill=fill, close=real.close)
+
+    return dataclasses.replace(source, holders=holders, start_reader=reader)
 
 
 HOLDERS = {
@@ -248,7 +244,7 @@ def load_held(holders, path, like=None, options=None, **args):
         return jaxckpt.load(path, like, options=options, **args)
     options = dataclasses.replace(options, share_reads=False)
     store = open_store(path, options)
-    return load_from(store, like, args, options, Held(open_source(store, options), HOLDERS[holders]))
+    return load_from(store, like, args, options, held(open_source(store, options), HOLDERS[holders]))
 
 
 @pytest.mark.parametrize("holders", HOLDERS)

@@ -15,7 +15,7 @@ from jaxckpt import CorruptCheckpointError
 from jaxckpt.format import layout
 from jaxckpt.format.chunks import BLOCK, block_crcs
 from jaxckpt.format.manifest import decode_manifest
-from jaxckpt.sources.own import open_own
+from jaxckpt.sources.own import open_own, stored_array
 from jaxckpt.storage.locate import open_store
 from tests.reliability import checker
 from tests.reliability.checker import SEED, SOAK, assert_leaf, counts, some, state
@@ -52,7 +52,7 @@ def saved(request, root, engine):
     names = [path for path, info in jaxckpt.inspect(root / "1").leaves.items() if info.shape]
     for array, name in enumerate(names):
         for cell in [(0, 0), (1, 0)] if name in SHARDED else [(0,) * len(SHAPES[name])]:
-            [(key, offset, length, _)] = source.stored(array).extents(cell)
+            [(key, offset, length, _)] = stored_array(source.manifest, array).extents(cell)
             owners.setdefault(root / "1" / key, []).append((offset, offset + length, name))
     assert len(owners) == 6
     return Saved(root / "1", root / "2", options, owners)

@@ -12,7 +12,7 @@ from safetensors.numpy import save as safetensors_bytes
 
 import jaxckpt
 from jaxckpt import CheckpointNotFoundError, CorruptCheckpointError
-from jaxckpt.sources.names import format_of, step_of
+from jaxckpt.sources.names import folder_format, step_of
 from tests.sources.reading import SAMPLES, assert_same, opened, read_all, sample
 
 TREE = {"w": np.arange(600, dtype=np.float32)}
@@ -40,7 +40,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b
     ],
 )
 def test_a_listing_shows_the_format(names, found):
-    assert format_of(names) == found
+    assert folder_format(names) == found
 
 
 def test_a_name_shows_the_step():

@@ -145,7 +145,7 @@ def test_a_damaged_chunk_is_an_error_that_names_its_file(harm, zarr3, tmp_path):
 def test_a_truncated_or_missing_data_file_is_found_before_anything_is_allocated(tmp_path):
     value = np.random.default_rng(0).random(1000)
     source = opened(orbax_array(tmp_path, value, [1000], database={}))
-    file = tmp_path / source.stored[0].find((0,)).key
+    file = max(tmp_path.glob("d/*"), key=lambda file: file.stat().st_size)
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(CorruptCheckpointError, match="is truncated"):
         source.check_stored([(0, "w")])

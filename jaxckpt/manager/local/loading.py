@@ -14,7 +14,7 @@ from jaxckpt.errors import CoordinationError, CorruptCheckpointError
 from jaxckpt.format import layout, limits
 from jaxckpt.format.chunks import OWN_FILE
 from jaxckpt.format.manifest import Manifest, attempt_of, decode_manifest
-from jaxckpt.manager.local.source import LocalSource
+from jaxckpt.manager.local.source import local_source
 from jaxckpt.manager.local.steps import LocalStep, in_order
 from jaxckpt.manager.local.survey import Found
 from jaxckpt.options import Options
@@ -23,13 +23,13 @@ from jaxckpt.processes.group import ProcessGroup
 from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.saving import copies
 from jaxckpt.saving.portion import Portion
-from jaxckpt.sources.base import ANY_PROCESS
+from jaxckpt.sources.base import ANY_PROCESS, Source
 from jaxckpt.storage.base import Store
 
 
 def open_local(
     store: Store, run: Store, found: Found, step: LocalStep, options: Options, group: ProcessGroup
-) -> LocalSource | None:
+) -> Source | None:
     """`store` is the step's folder in the directory. None if that has lost the step since the survey."""
     where, failures = store.where(layout.MANIFEST), list[Exception]()
 
@@ -75,7 +75,7 @@ def open_local(
         for file in copies.files_of_portion(saved.portion, found.attempt)
     }
     holders = grids if group.count > 1 else None
-    return LocalSource(store, options, manifest, holders, run=run, keys=keys, committed=found.committed)
+    return local_source(store, options, manifest, holders, run=run, keys=keys, committed=found.committed)
 
 
 def _own_files(portion: Portion) -> list[tuple[str, bytes]]:

@@ -3,63 +3,63 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
+
+import numpy as np
+import numpy.typing as npt
 
 from jaxckpt.errors import CorruptCheckpointError, StorageError
-from jaxckpt.sources.base import Reader
+from jaxckpt.format.manifest import Manifest
+from jaxckpt.options import Options
+from jaxckpt.sources.base import Source, unchecked
 from jaxckpt.sources.chunked import ChunkReader
-from jaxckpt.sources.own import OwnSource
+from jaxckpt.sources.own import own_source, stored_array
 from jaxckpt.storage.base import Pending, Queue, Read, Store
 
 _log = logging.getLogger("jaxckpt")
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class LocalSource(OwnSource):
-    """`store` is the step's folder in the directory, where it need not be `committed` yet."""
+def local_source(
+    store: Store,
+    options: Options,
+    manifest: Manifest,
+    holders: Sequence[npt.NDArray[np.int32]] | None,
+    *,
+    run: Store,
+    keys: Mapping[str, str],
+    committed: bool,
+) -> Source:
+    """`store` is the step's folder in the directory, where it need not be `committed` yet.
 
-    run: Store
-    keys: Mapping[str, str]  # for each file that this process holds, its key below `run`
-    committed: bool
-
-    def check_stored(self, arrays: Sequence[tuple[int, str]]) -> None:
-        """Its files are on other hosts too."""
-
-    def check_largest(self) -> None:
-        pass
-
-    def check_current(self) -> None:
-        if self.committed:
-            super().check_current()
-
-    def chunk_reader(self) -> Reader:
-        return ChunkReader(cast(Store, _Layers(self)), self.options, self.stored)
-
-
-class _Layers:
-    """The step's store in the directory, with a queue that tries the local files first."""
-
-    def __init__(self, source: LocalSource) -> None:
-        self._source = source
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._source.store, name)
-
-    def queue(self) -> Queue:
-        return cast(Queue, _Queue(self._source))
+    `keys` has, for each file that this process holds, its key below `run`.
+    """
+    own, stored = own_source(store, options, manifest), functools.partial(stored_array, manifest)
+    return dataclasses.replace(
+        own,
+        holders=holders,
+        start_reader=lambda: ChunkReader(
+            store, options, stored, cast(Queue, _Queue(store, run, keys, committed))
+        ),
+        check_stored=unchecked,  # its files are on other hosts too
+        check_largest=unchecked,
+        check_current=own.check_current if committed else unchecked,
+    )
 
 
 class _Queue:
-    def __init__(self, source: LocalSource) -> None:
-        self.source = source
-        self._local = source.run.queue()
-        self.directory = source.store.queue()
+    """Tries the local files first."""
+
+    def __init__(self, store: Store, run: Store, keys: Mapping[str, str], committed: bool) -> None:
+        self._keys, self.committed = keys, committed
+        self._local = run.queue()
+        self.directory = store.queue()
         self.warned = False
 
     def read(self, jobs: Sequence[Read]) -> Pending[None]:
-        keys = self.source.keys
+        keys = self._keys
         # One call for each, so that a failure says which job failed, and that it has let go of its memory.
         here = [(job, self._local.read([job._replace(key=keys[job.key])])) for job in jobs if job.key in keys]
         return _Reads(self, here, self.directory.read([job for job in jobs if job.key not in keys]))
@@ -80,7 +80,7 @@ class _Reads(NamedTuple):
             try:
                 reading.result()
             except (CorruptCheckpointError, StorageError) as error:
-                if not self.queue.source.committed:
+                if not self.queue.committed:
                     raise CorruptCheckpointError(error.problem, leaf=job.leaf, file=error.file) from error
                 if not self.queue.warned:
                     self.queue.warned = True

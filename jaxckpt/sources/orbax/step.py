@@ -5,27 +5,25 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
-from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import GRAIN_FILE, ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import array_paths
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
 from jaxckpt.reporting.text import some
-from jaxckpt.sources.base import Reader, Source, SourceDefaults
-from jaxckpt.sources.chunked import StoredArray, best_read_whole
+from jaxckpt.sources.base import Source
+from jaxckpt.sources.chunked import best_read_whole
+from jaxckpt.sources.flax_msgpack import Scanned
 from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, is_orbax_temporary
 from jaxckpt.sources.orbax import ocdbt
 from jaxckpt.sources.orbax.backing import check_stored, has_many_tiny_chunks
 from jaxckpt.sources.orbax.reader import OrbaxReader
 from jaxckpt.sources.orbax.trees import StepArrays, read_array_item, read_references, read_tree
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
-from jaxckpt.sources.raw import RawSource
 from jaxckpt.sources.untrusted import (
     Malformed,
     brief,
@@ -48,37 +46,6 @@ _ITEM_FILES = (
     "jax_random_key_metadata/metadata", "np_random_key_metadata/metadata", ORBAX_SUCCESS,
 )  # fmt: skip
 _DESCRIPTOR = "descriptor"  # an item that Google adds to its steps, and does not publish
-
-
-@dataclass(frozen=True)
-class OrbaxSource(SourceDefaults):
-    store: Store
-    options: Options
-    root: Node
-    arrays: Sequence[ArrayInfo]
-    stored: Sequence[ZarrArray | StoredArray]
-    metadata: Any
-    other_root: Node | None
-    absent: Sequence[str]
-    format: ClassVar[str] = "orbax"
-    checksummed: ClassVar[bool] = False  # its checksums cover indexes, but no array's bytes
-
-    @property
-    def url(self) -> str:
-        return self.store.url
-
-    def check_stored(self, arrays: Sequence[tuple[int, str]]) -> None:
-        found = [(self.stored[i], leaf) for i, leaf in dict(arrays).items()]
-        check_stored(self.store, [(a, leaf) for a, leaf in found if isinstance(a, ZarrArray)], self.options)
-
-    def chunking(self, array: int) -> tuple[Shape, bool] | None:
-        if not isinstance(stored := self.stored[array], ZarrArray):
-            return None
-        tile = stored.inner or stored.chunk
-        return tile, best_read_whole(stored.codec, math.prod(tile) * stored.dtype.itemsize, self.store.window)
-
-    def reader(self) -> Reader:
-        return OrbaxReader(self.store, self.stored, self.options)
 
 
 def open_orbax(store: Store, names: Sequence[str] | None, options: Options) -> Source:
@@ -127,7 +94,7 @@ def open_orbax(store: Store, names: Sequence[str] | None, options: Options) -> S
     return _source(found, by_name, first if len(items) == 1 and absent == [_DESCRIPTOR] else None, absent)
 
 
-def open_references(folder: Store, name: str, scanned: RawSource, options: Options) -> Source:
+def open_references(folder: Store, name: str, scanned: Scanned, options: Options) -> Source:
     """The msgpack file `name`, with the arrays that it keeps in Zarr folders beside it."""
     found = StepArrays(folder, options)
     return _source(found, read_references(found, name, scanned), None, ())
@@ -136,9 +103,30 @@ def open_references(folder: Store, name: str, scanned: RawSource, options: Optio
 def _source(found: StepArrays, root: Node, other_root: Node | None, absent: Sequence[str]) -> Source:
     with parsing(found.store, ""):
         check_paths(root)
-    infos = [info._replace(spec=found.shardings.finished(info.spec)) for info in found.infos]
-    source = OrbaxSource(
-        found.store, found.options, root, infos, found.arrays, found.metadata, other_root, absent
+    store, options, stored = found.store, found.options, found.arrays
+
+    def check(arrays: Sequence[tuple[int, str]]) -> None:
+        wanted = [(stored[i], leaf) for i, leaf in dict(arrays).items()]
+        check_stored(store, [(a, leaf) for a, leaf in wanted if isinstance(a, ZarrArray)], options)
+
+    def chunking(number: int) -> tuple[Shape, bool] | None:
+        if not isinstance(array := stored[number], ZarrArray):
+            return None
+        tile = array.inner or array.chunk
+        return tile, best_read_whole(array.codec, math.prod(tile) * array.dtype.itemsize, store.window)
+
+    source = Source(
+        format="orbax",
+        store=store,
+        url=store.url,
+        root=root,
+        records=[info._replace(spec=found.shardings.finished(info.spec)) for info in found.infos],
+        start_reader=lambda: OrbaxReader(store, stored, options),
+        metadata=found.metadata,
+        other_root=other_root,
+        absent=absent,
+        chunking=chunking,
+        check_stored=check,
     )
     # Every caller would otherwise have to guard against a plan with millions of chunks that are not there.
     if costly := {

@@ -18,14 +18,14 @@ from jaxckpt.plan.boxes import whole
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Fill
 from jaxckpt.sources.chunked import StoredArray
-from jaxckpt.sources.flax_msgpack import is_reference, open_flax
+from jaxckpt.sources.flax_msgpack import Scanned, is_reference, scan_flax
 from jaxckpt.sources.locations import Extent, InMemory, Location, WholeFile, read_now, reporting_damage
 from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_TREE
 from jaxckpt.sources.orbax import ocdbt, references
 from jaxckpt.sources.orbax.reader import OrbaxReader
 from jaxckpt.sources.orbax.shardings import Shardings
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray, parse_array
-from jaxckpt.sources.raw import RawSource
+from jaxckpt.sources.raw import raw_array
 from jaxckpt.sources.untrusted import (
     Malformed,
     brief,
@@ -95,7 +95,7 @@ def read_tree(found: StepArrays, folder: str) -> Node | None:
         return tree.finish(outline)
 
 
-def read_references(found: StepArrays, key: str, aggregate: RawSource) -> Node:
+def read_references(found: StepArrays, key: str, aggregate: Scanned) -> Node:
     """The tree of the msgpack file at `key`, which has been scanned, with the arrays that it refers to."""
     tree = _Tree(found, "", {}, (key, aggregate))
     with parsing(found.store, key):
@@ -121,12 +121,12 @@ class _Tree:
         found: StepArrays,
         folder: str,
         metadata: dict[str, Any],
-        scanned: tuple[str, RawSource] | None = None,
+        scanned: tuple[str, Scanned] | None = None,
     ) -> None:
         self._found, self._store, self._folder, self._metadata = found, found.store, folder, metadata
         self._leaves: dict[str, _Leaf] = {}
         self._aggregate_key = scanned[0] if scanned else folder + ORBAX_AGGREGATE
-        self._aggregate: RawSource | None = scanned[1] if scanned else None
+        self._aggregate: Scanned | None = scanned[1] if scanned else None
         self._aggregated_paths: set[tuple[str, ...]] = set()
         self._settings: dict[_Leaf, dict[str, Any]] = {}
         self._children: dict[int, dict[str, Node]] = {}
@@ -151,19 +151,20 @@ class _Tree:
                 _insert(top, path, self.leaf(path, ".".join(map(str, path)), kind))
         return top.get(None, {})
 
-    def aggregate(self) -> RawSource:
+    def aggregate(self) -> Scanned:
         if self._aggregate is None:
             key = self._aggregate_key
             if not self._store.exists(key):
                 raise Malformed(f"keeps leaves in the file {ORBAX_AGGREGATE!r} beside it, which is missing")
-            self._aggregate = open_flax(self._store, self._found.options, key)
+            self._aggregate = scan_flax(self._store, self._found.options, key)
         return self._aggregate
 
     def from_aggregate(self, node: Node, path: Path) -> Any:
         if isinstance(node, ArrayRef):
-            info, stored = self.aggregate().arrays[node.array], self.aggregate().stored(node.array)
-            extents = [extent._replace(key=self._aggregate_key) for extent in stored.extents(())]
-            return self._found.add(info, stored._replace(extents=lambda _: extents))
+            info, extents = self.aggregate().arrays[node.array], self.aggregate().extents[node.array]
+            return self._found.add(
+                info, raw_array(info, [e._replace(key=self._aggregate_key) for e in extents])
+            )
         if isinstance(node, Value):
             return (
                 self.leaf(path, node.value.partition("://")[2], "np.ndarray") if is_reference(node) else node

@@ -77,6 +77,10 @@ class RemoteStore:
     def size(self, key: str) -> int | None:
         return self._driver().size(key)
 
+    def entry(self, key: str) -> Entry | None:
+        stamp = self._driver().stamp(key, "small")
+        return None if stamp is None else Entry(self.size(key), str(stamp))
+
     def read(self, key: str, start: int = 0, stop: int | None = None) -> bytes | None:
         if stop is not None and stop <= start:
             return b"" if self.exists(key) else None
