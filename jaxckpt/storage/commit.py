@@ -3,6 +3,9 @@
 Writers need no lock to keep out of each other's way. An attempt holds a claim from before its first file. To
 commit, it stages a file and then checks the claim. To remove it, another writer deletes the claim and then
 looks for the staged file. Whichever comes second sees the other.
+
+Replacing and deleting a manifest are conditional. A bucket checks the condition itself. On a filesystem each
+is a rename that another writer can spoil, and each writer prepares its own before it spoils the others'.
 """
 
 from __future__ import annotations
@@ -12,6 +15,11 @@ import contextlib
 import errno
 import json
 import logging
+import os
+import posixpath
+import random
+import re
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
@@ -22,12 +30,17 @@ from jaxckpt.storage.base import InDoubtError, NotDurableError, Store
 from jaxckpt.storage.local import NO_SPACE
 
 _log = logging.getLogger("jaxckpt")
+_MOST_SWAPS = 100
 
 Fate = Literal["removed", "committed", "committing", "failed"]
 
 
 class OtherWriterError(CoordinationError, StorageError):
     """Another program changed the checkpoint's folder, and this one gave way."""
+
+
+class _ChangedError(Exception):
+    """A file no longer holds what a `swap` expects."""
 
 
 def other_writer(store: Store, did: str) -> OtherWriterError:
@@ -53,8 +66,7 @@ def claim(store: Store, attempt: str) -> None:
 def check_claim(store: Store, attempt: str) -> None:
     """Raise if another writer has begun to remove the attempt."""
     # NFS answers `exists` from its cache, but asks the server when a file is opened.
-    # Release 1.0.0 knows nothing of claims, but its removals take the root group.
-    if store.read(layout.claim(attempt)) is None or not store.exists(layout.root_group(attempt)):
+    if store.read(layout.claim(attempt)) is None:
         raise _removed(store)
 
 
@@ -78,6 +90,8 @@ def commit(store: Store, attempt: str, manifest: bytes, *, overwrite: bool) -> s
         if not store.renames:  # nothing can stop the request, so others must know when it could succeed
             store.put(staged, _replacing(old))
         check_claim(store, attempt)
+        if store.renames and old:  # or a deletion of the old checkpoint could take this one's manifest
+            store.delete([layout.withdrawal_folder(old.attempt) + "/"])
         sent = True
 
     try:
@@ -93,8 +107,7 @@ def commit(store: Store, attempt: str, manifest: bytes, *, overwrite: bool) -> s
         if not published:
             _settle(store, attempt, None, overwrite)
     # A request to create the manifest can arrive after another writer has saved and deleted a checkpoint.
-    if not store.renames and not store.exists(layout.root_group(attempt)) and _winner(store) == attempt:
-        store.delete([layout.MANIFEST])
+    if not store.renames and not store.exists(layout.root_group(attempt)) and withdraw(store, attempt):
         discard(store, attempt)
         raise _removed(store)
     with contextlib.suppress(StorageError):  # they are harmless, and are removed with the attempt
@@ -116,16 +129,71 @@ def _settle(store: Store, attempt: str, error: StorageError | None, overwrite: b
     if winner == attempt:
         store.sync([layout.MANIFEST])
         return
+    in_doubt = isinstance(error, InDoubtError)
+    if not in_doubt:
+        discard(store, attempt)
+    if error is None and overwrite:
+        raise other_writer(store, "changed the checkpoint while this save was committing")
     if error is None or (winner is not None and not overwrite):
-        discard(store, attempt)
-        if overwrite:
-            raise other_writer(store, "changed the checkpoint while this save was committing")
         raise exists_error(store, " Another writer saved it during this save.") from error
-    if isinstance(error, InDoubtError):
+    if in_doubt:
         error.add_note("The save may yet commit, so its files were kept.")
-    else:
-        discard(store, attempt)
     raise error
+
+
+def withdraw(store: Store, attempt: str | None, wanted: Callable[[], bool] = lambda: True) -> bool:
+    """Remove the manifest if it is `wanted`, unless it has come to name another attempt. Says whether it did.
+
+    However long this writer pauses, it cannot remove a manifest that has taken that one's place. The caller
+    calls `sync_folder`, and then removes the data.
+    """
+
+    def ready() -> bool:
+        if not wanted():
+            return False
+        if store.renames:
+            attempts = filter(None, map(layout.attempt_of_folder, store.list(depth=1) or ()))
+            store.delete([layout.staged_manifest(other) for other in attempts if other != attempt])
+        return (data := _manifest(store)) is not None and attempt_of(data) in (attempt, None)
+
+    return store.withdraw(layout.MANIFEST, staging=layout.withdrawn_manifest(attempt), ready=ready)
+
+
+def swap(store: Store, key: str, old: bytes | None, new: bytes) -> bool:
+    """Make a small file hold `new` if it holds `old`, or is missing if that is None, in one durable step.
+
+    False means that another writer got in the way, and perhaps has since built on `new`. So read again, and
+    repeat only a change that can be made twice.
+    """
+    stem = posixpath.splitext(key)[0]
+    folder, staged = posixpath.dirname(key), f"{stem}.{os.urandom(6).hex()}.tmp"
+    rivals = re.compile(re.escape(stem) + r"\.[0-9a-f]{12}\.tmp")
+
+    def ready() -> None:
+        if store.renames:
+            keys = (posixpath.join(folder, name) for name in store.list(folder, 1) or ())
+            store.delete([other for other in keys if other != staged and rivals.fullmatch(other)])
+        if store.read(key) != old:
+            raise _ChangedError
+
+    try:
+        return store.publish(key, new, staging=staged, replace=True, ready=ready)
+    except _ChangedError:
+        return False
+    except StorageError as error:
+        if error.errno not in (errno.ENOENT, errno.ESTALE) or error.file != store.where(key):
+            raise
+        return False
+
+
+def update(store: Store, key: str, change: Callable[[bytes | None], bytes]) -> bytes:
+    """`swap` a file for `change` of it, until no other writer gets in the way. Returns what it then held."""
+    for tries in range(_MOST_SWAPS):
+        new = change(old := store.read(key))
+        if new == old or swap(store, key, old, new):
+            return new
+        time.sleep(random.SystemRandom().uniform(0, min(0.002 * 2**tries, 1)))
+    raise other_writer(store, f"kept changing {key}")
 
 
 def exists_error(store: Store, more: str = "") -> CheckpointExistsError:

@@ -28,10 +28,6 @@ _REMEDIES = {
     errno.ENOMEM: "The host is out of memory. Lower Options(memory_limit=).",
     errno.EIO: "The disk or network filesystem failed. Check the system log.",
 }
-_SHELL_REMEDIES = {
-    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "Raise the limit on open files (`ulimit -n`)."),
-    errno.ENOMEM: "The host is out of memory. Lower --memory-limit.",
-}
 
 
 def storage_error(
@@ -40,7 +36,7 @@ def storage_error(
     """The error for failing to `action` (such as "write") the file at `where`."""
     cause = os.strerror(error.errno) if error.errno else str(error)
     remedy = _REMEDIES.get(error.errno or 0, "Check the storage, and try again.")
-    return failure(where, action, cause, remedy, error.errno, kind, _SHELL_REMEDIES.get(error.errno or 0))
+    return failure(where, action, cause, remedy, error.errno, kind)
 
 
 def failure(

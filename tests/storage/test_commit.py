@@ -14,7 +14,7 @@ from jaxckpt.format.nodes import Value
 from jaxckpt.manager.changes import delete_by_hand
 from jaxckpt.manager.directory import UNFINISHED, attempts_in, look
 from jaxckpt.options import Options
-from jaxckpt.storage.commit import OtherWriterError, claim, commit, discard, unused
+from jaxckpt.storage.commit import OtherWriterError, claim, commit, discard, swap, unused, update, withdraw
 from jaxckpt.storage.locate import open_store
 from tests.storage.backends import files_of, open_backend, put
 
@@ -233,3 +233,60 @@ def test_a_refused_commit_frees_its_space(bucket):
     with pytest.raises(StorageError, match="credentials"):
         finish(store, attempt)
     assert store.list() == []
+
+
+@pytest.mark.parametrize("first", [504, 500, "reset"])
+def test_a_refusal_after_an_unclear_answer_leaves_the_commit_in_doubt(each_bucket, first):
+    store = each_bucket.open()
+    old, new = finish(store, begin(store)), begin(store)
+    for fault, times in ((first, 1), (403, 99)):
+        each_bucket.proxy.inject(fault, methods=("PUT", "POST"), path=layout.MANIFEST, times=times)
+    with pytest.raises(StorageError, match="may yet commit"):
+        finish(store, new, overwrite=True)
+    assert_holds(store, old, new)
+
+
+def test_a_manifest_is_withdrawn_only_while_it_names_the_attempt(store):
+    old = finish(store, begin(store))
+    assert not withdraw(store, old, lambda: False)
+    assert not withdraw(store, old, lambda: bool(finish(store, begin(store), overwrite=True)))
+    new = attempt_of(store.read(layout.MANIFEST))
+    assert_holds(store, new)
+    assert withdraw(store, new) and not store.exists(layout.MANIFEST)
+    assert not withdraw(store, new)
+
+
+@pytest.mark.parametrize("paused", ["deletion", "overwrite"])
+def test_on_a_disk_the_later_of_a_deletion_and_an_overwrite_stops_the_other(local, monkeypatch, paused):
+    old, new, real = finish(local, begin(local)), begin(local), os.replace
+
+    def overwrite():
+        commit(local, new, manifest_of(new), overwrite=True)  # and the old data is not removed yet
+
+    def rename(*paths):
+        monkeypatch.setattr(os, "replace", real)
+        overwrite() if paused == "deletion" else withdraw(local, old)
+        real(*paths)
+
+    monkeypatch.setattr(os, "replace", rename)
+    if paused == "deletion":
+        assert not withdraw(local, old)
+        assert_holds(local, new, old)
+    else:
+        with pytest.raises(StorageError):
+            overwrite()
+        assert not local.exists(layout.MANIFEST)
+
+
+def test_a_swap_needs_the_bytes_that_it_expects(store):
+    assert not swap(store, "a/run.json", b"none", b"1") and swap(store, "a/run.json", None, b"1")
+    assert not swap(store, "a/run.json", None, b"2") and swap(store, "a/run.json", b"1", b"2")
+    assert (store.read("a/run.json"), files_of(store)) == (b"2", ["a/run.json"])
+
+
+@pytest.mark.parametrize("backend", ["native", "s3", "azure"])
+def test_racing_updates_lose_nothing(backend, request):
+    store, names = open_backend(backend, request), [bytes([n]) for n in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: update(store, "set", lambda old: bytes({*(old or b""), *name})), names))
+    assert (sorted(store.read("set")), files_of(store)) == (list(range(12)), ["set"])

@@ -84,6 +84,7 @@ class RetryClock:
 
     def __init__(self, timeout: float, retries: int | None, progress: Callable[[], None] | None) -> None:
         self.timeout = timeout
+        self.unanswered = False  # whether some try may have been applied, or may yet be
         self._retries, self._progress = retries, progress
         self._poll = min(timeout / 10, 0.2)
         self._advanced = -math.inf
@@ -111,6 +112,7 @@ class RetryClock:
                 return request()
             except RequestError as error:
                 tries += error.tries
+                self.unanswered |= not 400 <= error.status < 500 or error.status == 408
                 left = self.timeout - self._silence(began)
                 if tries > self._allowed(error) or left <= 0:
                     error.tries = sys.maxsize  # so that no outer loop starts over
@@ -158,6 +160,7 @@ class RetryClock:
                 if self._silence(began) > self.timeout:
                     raise self.expired()
                 if self._silence(began) > self.timeout / 2 and len(futures) == 1:
+                    self.unanswered = True
                     futures.append(request())
         finally:
             for future in futures:

@@ -215,7 +215,8 @@ class RemoteDriver:
             advice, with_options, code = _diagnose(error)
             end = "."
             if code == errno.EACCES:
-                kind = StorageError  # a denied request was certainly not applied
+                if not self._clock.unanswered:
+                    kind = StorageError  # a denied request was certainly not applied
                 if self._connection.endpoint.settings.get("anonymous"):
                     end += ' None were sent, since Options.storage has "anonymous".'
             remedy = advice + end + (f" In Python, {with_options}." if with_options else "")
