@@ -11,7 +11,7 @@ native = Extension(
     sources=sorted(glob("native/*.c")),
     depends=sorted(glob("native/*.h")),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
-    extra_compile_args=["-std=gnu11", "-O2", "-pthread", "-fvisibility=hidden"],
+    extra_compile_args=["-std=gnu11", "-O3", "-pthread", "-fvisibility=hidden"],
     extra_link_args=["-pthread"],
     py_limited_api=True,
     optional=True,

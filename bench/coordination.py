@@ -73,7 +73,7 @@ def report(host: int, leaves: int = SENT_LEAVES) -> dict[str, Any]:
     places = np.stack([row // DEVICES, host * DEVICES + row % DEVICES], axis=1)
     table = ChunkTable(np.ones_like(row), row * CHUNK, np.full_like(row, CHUNK), row * 65599 + host)
     written = {"packs": [len(row) * CHUNK], "places": places.astype("<u4").tobytes(), "table": table.encode()}
-    return written | {"parts": [], **encode_arrays([])}
+    return written | {"nonfinite": [], "parts": [], **encode_arrays([])}
 
 
 def send_for_all(client: Any, channel: str, hosts: int, value: Callable[[int], Any]) -> None:
@@ -108,7 +108,7 @@ def _merge(hosts: int) -> Figures:
     reports = [report(host, LEAVES) for host in range(hosts)]
 
     def manifest() -> bytes:
-        return encode_manifest(merge(layout.new_attempt(), plan, records, False, reports))
+        return encode_manifest(merge(layout.new_attempt(), plan, records, None, reports))
 
     figures: Figures = {}
     with timed(figures, "merge"):

@@ -107,4 +107,4 @@ def _manifest(
     ]
     root = Branch("dict", names, tuple(map(ArrayRef, range(len(infos)))))
     table = ChunkTable(file, offset, length, np.zeros(blocks, np.uint32))
-    return Manifest(layout.new_attempt(), root, None, records, False, packs, table)
+    return Manifest(layout.new_attempt(), root, None, records, None, packs, table)

@@ -24,3 +24,6 @@ def crc32c_by_variant(data: Any, start: int = 0, /) -> dict[str, int]:
 
 def block_crcs(data: Any, /) -> bytes:
     """As in jaxckpt.format.chunks, but without the GIL."""
+
+def has_nonfinite(data: Any, pattern: tuple[int, int, int] | None, /) -> bool:
+    """As in jaxckpt.format.dtypes, but without the GIL."""

@@ -97,18 +97,46 @@ static bool parse_parts(struct request *request, PyObject *parts, struct write_j
     for (size_t i = 0; i < job->part_count; i++) {
         Py_buffer *view = hold(request, item_of(parts, i), PyBUF_SIMPLE);
         if (!view) return false;
-        job->parts[i] = (struct part){view->buf, (size_t)view->len};
+        job->parts[i] = (struct part){.data = view->buf, .size = (size_t)view->len};
     }
     return (job->crcs = allocate(request, crc_bytes(job), 1));
 }
 
+int parse_pattern(PyObject *object, void *pattern) {
+    unsigned width = 1;
+    unsigned long long mask = 0, value = 0;
+    if (object != Py_None &&
+        (!is_tuple(object) || !PyArg_ParseTuple(object, "IKK:NonFinite", &width, &mask, &value)))
+        return false;
+    if (!width || 8 % width) return refuse("An element must have 1, 2, 4 or 8 bytes.");
+    *(struct nonfinite *)pattern = nonfinite_of(width, mask, value);
+    return true;
+}
+
+static bool parse_search(struct request *request, PyObject *search, struct write_job *job) {
+    PyObject *patterns, *found;
+    if (!is_tuple(search) || !PyArg_ParseTuple(search, "O!O:Search", &PyTuple_Type, &patterns, &found))
+        return false;
+    Py_buffer *view = hold(request, found, PyBUF_WRITABLE);
+    if (!view) return false;
+    if (count_of(patterns) != job->part_count || (size_t)view->len != job->part_count)
+        return refuse("A search must have a pattern and a result for each part.");
+    for (size_t i = 0; i < job->part_count; i++) {
+        job->parts[i].nonfinite = (uint8_t *)view->buf + i;
+        if (!parse_pattern(item_of(patterns, i), &job->parts[i].pattern)) return false;
+    }
+    return true;
+}
+
 static bool parse_write(struct request *request, PyObject *write, const char *root, struct write_job *job) {
-    PyObject *key, *parts;
-    if (!is_tuple(write) || !PyArg_ParseTuple(write, "OO:Write", &key, &parts)) return false;
+    // `stable` makes no difference: copying while checksumming is no slower than not copying.
+    PyObject *key, *parts, *stable, *search;
+    if (!is_tuple(write) || !PyArg_ParseTuple(write, "OOOO:Write", &key, &parts, &stable, &search))
+        return false;
     if (!(job->path = path_of(request, root, key)) || !(parts = PySequence_Tuple(parts))) return false;
     bool parsed = parse_parts(request, parts, job);
     Py_DECREF(parts);
-    return parsed;
+    return parsed && (search == Py_None || parse_search(request, search, job));
 }
 
 bool parse_writes(struct request *request, PyObject *writes, const char *root, enum direct direct) {

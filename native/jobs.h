@@ -24,6 +24,9 @@ struct request {
 typedef bool request_parser(struct request *request, PyObject *jobs, const char *root, enum direct direct);
 request_parser parse_writes, parse_reads, parse_syncs;
 
+// For PyArg_ParseTuple's "O&": a `NonFinite` of jaxckpt.format.dtypes, or None, as a `struct nonfinite`.
+int parse_pattern(PyObject *object, void *pattern);
+
 // The CRCs of a finished write, as a list of bytes.
 PyObject *request_crcs(const struct request *request);
 

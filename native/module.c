@@ -187,6 +187,13 @@ static PyObject *crc32c_by_variant(PyObject *Py_UNUSED(module), PyObject *args) 
     return crcs;
 }
 
+// Taking the GIL back can take milliseconds, so work of a few microseconds keeps it.
+static PyThreadState *unlock_for(size_t bytes) { return bytes > 64 * KIB ? PyEval_SaveThread() : NULL; }
+
+static void lock_again(PyThreadState *state) {
+    if (state) PyEval_RestoreThread(state);
+}
+
 static PyObject *block_crcs(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer view;
     if (!PyArg_ParseTuple(args, "y*", &view)) return NULL;
@@ -194,15 +201,26 @@ static PyObject *block_crcs(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *crcs = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(4 * blocks_in(size)));
     if (crcs) {
         uint8_t *next = (uint8_t *)PyBytes_AsString(crcs);
-        PyThreadState *state = PyEval_SaveThread();
+        PyThreadState *state = unlock_for(size);
         for (size_t at = 0; at < size; at += BLOCK) {
             uint32_t crc = crc32c(0, (const uint8_t *)view.buf + at, size - at < BLOCK ? size - at : BLOCK);
             for (int shift = 0; shift < 32; shift += 8) *next++ = (uint8_t)(crc >> shift);
         }
-        PyEval_RestoreThread(state);
+        lock_again(state);
     }
     PyBuffer_Release(&view);
     return crcs;
+}
+
+static PyObject *has_nonfinite(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer view;
+    struct nonfinite pattern;
+    if (!PyArg_ParseTuple(args, "y*O&", &view, parse_pattern, &pattern)) return NULL;
+    PyThreadState *state = unlock_for((size_t)view.len);
+    bool found = any_nonfinite(&pattern, view.buf, (size_t)view.len);
+    lock_again(state);
+    PyBuffer_Release(&view);
+    return PyBool_FromLong(found);
 }
 
 static int fill_module(PyObject *module) {
@@ -218,6 +236,7 @@ static PyModuleDef definition = {
     .m_name = "jaxckpt._native",
     .m_methods = (PyMethodDef[]){{"crc32c_by_variant", crc32c_by_variant, METH_VARARGS, NULL},
                                  {"block_crcs", block_crcs, METH_VARARGS, NULL},
+                                 {"has_nonfinite", has_nonfinite, METH_VARARGS, NULL},
                                  {0}},
     .m_slots = (PyModuleDef_Slot[]){{Py_mod_exec, fill_module}, {0}},
 };

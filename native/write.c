@@ -12,6 +12,7 @@
 #include "crc32c.h"
 
 #define SLICE (256 * KIB)        // stays in the CPU's cache until the kernel has copied it
+#define STEP (12 * KIB)          // stays in the first cache with its copy; crc32c_copy is fastest on multiples
 #define DIRECT_FROM (256 * KIB)  // smaller files measured about the same either way
 
 // A file being written. Bytes collect in the worker's scratch buffer until it holds `capacity` of them.
@@ -78,18 +79,35 @@ static int flush(struct output *out) {
     return write_all(out, out->worker->scratch + size, tail);
 }
 
-// Another thread may be changing `data`, so both the CRC and the file are made from one private copy.
-static int append_block(struct output *out, const uint8_t *data, size_t size, uint32_t *crc) {
-    while (size) {
-        size_t step = lesser(size, out->capacity - out->waiting);
-        *crc = crc32c_copy(*crc, out->worker->scratch + out->waiting, data, step);
-        out->waiting += step;
-        data += step;
-        size -= step;
-        int error = out->waiting == out->capacity ? flush(out) : 0;
-        if (error) return error;
+static int advance(struct output *out, size_t size) {
+    out->waiting += size;
+    return out->waiting == out->capacity ? flush(out) : 0;
+}
+
+// Another thread may be changing the part, so the CRC, the search and the file all use one private copy.
+static void copy_checked(uint8_t *copy, const struct part *part, size_t at, size_t size, uint32_t *crc) {
+    *crc = crc32c_copy(*crc, copy, part->data + at, size);
+    if (any_nonfinite(&part->pattern, copy, size)) *part->nonfinite = 1;
+}
+
+// Steps are multiples of 8 bytes, so that none cuts an element.
+static int append_block(struct output *out, const struct part *part, size_t at, uint32_t *crc) {
+    int error = 0;
+    for (size_t stop = lesser(at + BLOCK, part->size), step; at < stop && !error; at += step) {
+        step = lesser(stop - at, lesser(STEP, (out->capacity - out->waiting) / 8 * 8));
+        if (step) {
+            copy_checked(out->worker->scratch + out->waiting, part, at, step, crc);
+            error = advance(out, step);
+        } else {  // after a part of an odd size, the buffer ends inside these bytes
+            uint8_t word[8];
+            copy_checked(word, part, at, step = lesser(stop - at, 8), crc);
+            for (size_t i = 0; i < step && !error; i++) {
+                out->worker->scratch[out->waiting] = word[i];
+                error = advance(out, 1);
+            }
+        }
     }
-    return 0;
+    return error;
 }
 
 static int write_parts(struct output *out, const struct write_job *job) {
@@ -97,7 +115,7 @@ static int write_parts(struct output *out, const struct write_job *job) {
     for (const struct part *part = job->parts; part < job->parts + job->part_count; part++) {
         for (size_t at = 0; at < part->size; at += BLOCK) {
             uint32_t crc = 0;
-            int error = append_block(out, part->data + at, lesser(BLOCK, part->size - at), &crc);
+            int error = append_block(out, part, at, &crc);
             if (error) return error;
             for (int shift = 0; shift < 32; shift += 8) *crcs++ = (uint8_t)(crc >> shift);
         }

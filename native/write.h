@@ -1,12 +1,15 @@
 // Writes, checksums and syncs new files, and syncs folders.
 #pragma once
 
+#include "elements.h"
 #include "files.h"
 #include "pool.h"
 
 struct part {
     const uint8_t *data;
     size_t size;
+    struct nonfinite pattern;
+    uint8_t *nonfinite;  // set to 1 if an element matches the pattern
 };
 
 struct write_job {

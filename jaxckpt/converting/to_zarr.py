@@ -8,6 +8,7 @@ from jaxckpt.converting import destination
 from jaxckpt.converting.chunks import grid_for, write_folder
 from jaxckpt.converting.contents import Contents
 from jaxckpt.format import layout, zarr_metadata
+from jaxckpt.format.compression import codec_for
 from jaxckpt.format.json_values import notes
 from jaxckpt.format.nodes import ArrayRef
 from jaxckpt.options import Options
@@ -26,11 +27,11 @@ def write_zarr(contents: Contents, store: Store, options: Options) -> None:
         if isinstance(leaf.node, ArrayRef)
     ]
     paths = zarr_metadata.node_paths(leaf.keys for leaf, _ in found)
-    compressed, outputs = options.compression is not None, [array for _, array in found]
+    codec, outputs = codec_for(options.compression), [array for _, array in found]
     # Zarr has no packs to put small shards in.
     grids = [grid_for(array, chunk_target(options), options.pack_below) for array in outputs]
     arrays = [
-        (path, zarr_metadata.array_document(grid.shape, array.info.dtype, grid.chunk_shape, compressed))
+        (path, zarr_metadata.array_document(grid.shape, array.info.dtype, grid.chunk_shape, codec))
         for path, array, grid in zip(paths, outputs, grids)
     ]
     names = [(leaf.path, path) for (leaf, _), path in zip(found, paths)]

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from jaxckpt.format import limits, zarr_metadata
-from jaxckpt.format.dtypes import dtype_name, dtype_named, itemsize_named
+from jaxckpt.format.compression import Codec
+from jaxckpt.format.dtypes import FLOATS, dtype_name, dtype_named, itemsize_named
 from jaxckpt.format.limits import field, shown
 
 Shape = tuple[int, ...]
@@ -62,6 +63,7 @@ class ArrayInfo(NamedTuple):
     weak: bool = False
     key_impl: str | None = None  # the PRNG implementation of a typed key, whose data has one more axis
     big_endian: bool = False  # a NumPy array that returns in big-endian order
+    finite: bool | None = None  # whether it was saved with no NaN or infinity, if that was recorded
 
     @property
     def nbytes(self) -> int:
@@ -88,16 +90,17 @@ class ArrayRecord(NamedTuple):
     big_endian: bool
     chunk_shape: tuple[int, ...]
     zarr: str | None  # its path in the Zarr group, or None if it is packed
+    finite: bool | None = None  # known once it is written
 
     @classmethod
     def of(cls, info: ArrayInfo, chunk_shape: tuple[int, ...], zarr: str | None) -> ArrayRecord:
-        return cls(info.shape, str(dtype_name(info.dtype)), *info[2:], chunk_shape, zarr)
+        return cls(info.shape, str(dtype_name(info.dtype)), *info[2:7], chunk_shape, zarr)
 
     @property
     def info(self) -> ArrayInfo:
         dtype = dtype_named(self.dtype)
         assert dtype is not None
-        return ArrayInfo(self.shape, dtype, *self[2:7])
+        return ArrayInfo(self.shape, dtype, *self[2:7], self.finite)
 
     @property
     def nbytes(self) -> int:
@@ -111,8 +114,8 @@ class ArrayRecord(NamedTuple):
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk_shape) * (itemsize_named(self.dtype) or 0)
 
-    def zarr_document(self, compressed: bool) -> bytes:
-        return zarr_metadata.array_document(self.shape, self.info.dtype, self.chunk_shape, compressed)
+    def zarr_document(self, codec: Codec | None) -> bytes:
+        return zarr_metadata.array_document(self.shape, self.info.dtype, self.chunk_shape, codec)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -124,12 +127,14 @@ def encode_arrays(records: Sequence[ArrayRecord]) -> dict[str, Any]:
     """The manifest's `meshes`, `specs` and `arrays`. Arrays share specs, and specs share meshes."""
     specs: dict[Spec, int] = {}
     arrays = []
-    for shape, dtype, kind, spec, weak, key_impl, big_endian, chunk_shape, zarr in records:
+    for shape, dtype, kind, spec, weak, key_impl, big_endian, chunk_shape, zarr, finite in records:
         entry: dict[str, Any] = {"shape": shape, "dtype": dtype, "chunk_shape": chunk_shape, "kind": kind}
         if spec is not None:
             entry["spec"] = specs.setdefault(spec, len(specs))
         optional = (("zarr", zarr), ("weak", weak), ("key_impl", key_impl), ("big_endian", big_endian))
         entry.update(item for item in optional if item[1])
+        if finite is not None:
+            entry["finite"] = finite
         arrays.append(entry)
     meshes: dict[MeshSpec, int] = {}
     entries = [
@@ -195,7 +200,10 @@ def _array(entry: Any, specs: list[Spec]) -> ArrayRecord:
         raise ValueError("only a JAX array of numbers can be weak")
     if big_endian and kind == "jax":
         raise ValueError("a JAX array cannot be big-endian")
-    return ArrayRecord(shape, dtype, kind, spec, weak, key_impl, big_endian, chunk_shape, zarr)
+    finite = field(entry, "finite", bool, None)
+    if finite is not None and dtype not in FLOATS:
+        raise ValueError("only a floating-point array can say whether it is finite")
+    return ArrayRecord(shape, dtype, kind, spec, weak, key_impl, big_endian, chunk_shape, zarr, finite)
 
 
 def _mesh(entry: Any) -> MeshSpec:

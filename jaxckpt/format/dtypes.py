@@ -1,12 +1,13 @@
-"""The dtypes that can be stored, and their names in a manifest."""
+"""The dtypes that can be stored, their names in a manifest, and which of their values are not finite."""
 
 from __future__ import annotations
 
 import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 STANDARD = (
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
@@ -22,6 +23,40 @@ EXTENDED = (
 _NUMPY_ONLY = re.compile(
     r"(?:<U|\|S)[1-9][0-9]{0,6}|<[mM]8(?:\[(?:[1-9][0-9]{0,8})?(?:[YMWDhms]|[munpfa]s)\])?"
 )
+_AT_ONCE = 2**16  # elements, whose temporaries stay in the CPU's cache
+
+
+class NonFinite(NamedTuple):
+    """A number of `width` bytes is NaN or infinite if `bits & mask == value`. A complex value is two."""
+
+    width: int
+    mask: int
+    value: int
+
+
+# Every floating-point type. Those with None have only finite values.
+FLOATS = {
+    "float16": NonFinite(2, 0x7C00, 0x7C00),
+    "bfloat16": NonFinite(2, 0x7F80, 0x7F80),
+    **dict.fromkeys(["float32", "complex64"], NonFinite(4, 0xFF << 23, 0xFF << 23)),
+    **dict.fromkeys(["float64", "complex128"], NonFinite(8, 0x7FF << 52, 0x7FF << 52)),
+    "float8_e3m4": NonFinite(1, 0x70, 0x70),
+    "float8_e4m3": NonFinite(1, 0x78, 0x78),
+    "float8_e5m2": NonFinite(1, 0x7C, 0x7C),
+    "float8_e4m3fn": NonFinite(1, 0x7F, 0x7F),
+    "float8_e8m0fnu": NonFinite(1, 0xFF, 0xFF),
+    **dict.fromkeys(["float8_e4m3b11fnuz", "float8_e4m3fnuz", "float8_e5m2fnuz"], NonFinite(1, 0xFF, 0x80)),
+    **dict.fromkeys(["float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"], None),
+}
+
+
+def has_nonfinite(data: npt.NDArray[np.uint8], pattern: NonFinite | None, /) -> bool:
+    """Whether these little-endian elements hold a NaN or an infinity."""
+    if pattern is None:
+        return False
+    bits = data.view(f"<u{pattern.width}")
+    runs = (bits[start : start + _AT_ONCE] for start in range(0, len(bits), _AT_ONCE))
+    return any((run & pattern.mask == pattern.value).any() for run in runs)
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:

@@ -18,9 +18,11 @@ from jaxckpt.errors import CorruptCheckpointError, UnsupportedTypeError
 from jaxckpt.format import compression, layout, limits
 from jaxckpt.format.arrays import ArrayRecord, decode_arrays, encode_arrays
 from jaxckpt.format.chunks import BLOCK, OWN_FILE, ChunkTable, crc32c, decode_table
+from jaxckpt.format.dtypes import FLOATS
 from jaxckpt.format.limits import field
 from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
 from jaxckpt.format.nodes import Node
+from jaxckpt.format.paths import array_paths
 from jaxckpt.version import __version__
 
 VERSION = 1
@@ -44,7 +46,7 @@ class Manifest:
     root: Node
     metadata: Any
     arrays: Sequence[ArrayRecord]
-    compressed: bool
+    codec: compression.Codec | None
     packs: Sequence[tuple[str, int]]  # name and size
     chunks: ChunkTable  # the arrays in order, and each one's chunks in C order
     files: Mapping[str, FileRecord] = dataclasses.field(default_factory=dict)
@@ -53,6 +55,15 @@ class Manifest:
     def first_row(self) -> list[int]:
         """Where each array's rows begin in the chunk table, and after them the number of rows."""
         return [0, *itertools.accumulate(record.chunk_count for record in self.arrays)]
+
+    @functools.cached_property
+    def nonfinite(self) -> list[str] | None:
+        """The path of each array that holds a NaN or an infinity, or None if its writer did not check."""
+        flags = [record.finite for record in self.arrays if record.dtype in FLOATS]
+        if None in flags:
+            return None
+        paths = {} if all(flags) else array_paths(self.root)
+        return [path for array, path in paths.items() if self.arrays[array].finite is False]
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -67,7 +78,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
         "tree": encode_node(manifest.root),
         "metadata": encode_value(manifest.metadata),
         **encode_arrays(manifest.arrays),
-        "compression": "zstd" if manifest.compressed else None,
+        "compression": manifest.codec,
         "packs": [{"name": name, "size": size} for name, size in manifest.packs],
     }
     if manifest.files:
@@ -116,7 +127,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
             root=decode_node(fields.get("tree"), len(arrays)),
             metadata=decode_value(fields.get("metadata")),
             arrays=arrays,
-            compressed=fields.get("compression") is not None,
+            codec=fields.get("compression"),
             packs=[
                 (field(pack, "name", str), field(pack, "size", int)) for pack in field(fields, "packs", list)
             ],
@@ -198,7 +209,7 @@ def _check_chunks(manifest: Manifest) -> None:
 
     raw = np.array([record.chunk_bytes for record in records], np.int64)
     least, most = (length.astype(np.int64) for length in extremes(table.length))
-    if manifest.compressed:
+    if manifest.codec:
         possible = (least * compression.GREATEST_RATIO >= raw) & (most <= raw + raw // 128 + 1024)
     else:
         possible = (least == raw) & (most == raw)

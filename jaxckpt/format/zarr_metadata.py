@@ -92,10 +92,13 @@ def documents(arrays: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]
 
 @functools.lru_cache(maxsize=1024)
 def array_document(
-    shape: tuple[int, ...], dtype: np.dtype[Any], chunk_shape: tuple[int, ...], compressed: bool
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    chunk_shape: tuple[int, ...],
+    codec: compression.Codec | None,
 ) -> bytes:
     codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
-    if compressed:
+    if codec:
         codecs.append({"name": "zstd", "configuration": {"level": compression.LEVEL, "checksum": False}})
     data_type, fill_value = _data_type(dtype)
     document = {

@@ -94,4 +94,5 @@ def _leaf_info(leaf: Leaf, arrays: Sequence[ArrayInfo | ArrayRecord]) -> LeafInf
         logical_axes=leaf.logical_axes,
         memory_kind=info.spec.memory_kind if info.spec else None,
         nbytes=info.nbytes,
+        finite=info.finite,
     )

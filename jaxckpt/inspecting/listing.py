@@ -55,6 +55,8 @@ class LeafInfo:
         memory_kind: Such as `"pinned_host"`, or None for a device's own memory.
         nbytes: The array's bytes before compression, or 0.
         value: The leaf itself, if it is a number, text or the like, and None for an array.
+        finite: Whether a floating-point or complex array is free of NaNs and infinities. None for other
+            leaves, and where the checkpoint does not record it.
     """
 
     shape: tuple[int, ...] = ()
@@ -65,6 +67,7 @@ class LeafInfo:
     memory_kind: str | None = None
     nbytes: int = 0
     value: Any = None
+    finite: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -137,7 +140,8 @@ def cells(info: LeafInfo, meshes: list[str]) -> tuple[str, str, str]:
     if info.spec is not None and info.mesh is not None:
         spec = [f"P({_names(info.spec)})", *([f"on {_mesh_text(info.mesh)}"] if meshes[1:] else [])]
     axes = "" if info.logical_axes is None else f"({_names(info.logical_axes)})"
-    return type_text(info), " ".join([*spec, *filter(None, [info.memory_kind])]), axes
+    flag = ", not finite" * (info.finite is False)
+    return type_text(info) + flag, " ".join([*spec, *filter(None, [info.memory_kind])]), axes
 
 
 def meshes_of(checkpoint: Checkpoint) -> list[str]:
@@ -151,6 +155,8 @@ def summary(checkpoint: Checkpoint) -> list[str]:
         lines.append(f"mesh: {shortened('; '.join(meshes), 200)}")
     if checkpoint.metadata is not None:
         lines.append(f"metadata: {shortened(_literal(checkpoint.metadata), 200)}")
+    if nonfinite := [path or ROOT for path, info in checkpoint.leaves.items() if info.finite is False]:
+        lines.append(f"not finite: {some(nonfinite)}")
     if checkpoint.files:
         lines.append(f"files: {some([*checkpoint.files])}")
     return lines

@@ -14,6 +14,8 @@ from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import layout, limits
 from jaxckpt.format.arrays import ArrayRecord, decode_arrays
 from jaxckpt.format.chunks import OWN_FILE, ChunkTable, decode_table, interleave
+from jaxckpt.format.compression import Codec
+from jaxckpt.format.dtypes import FLOATS
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.node_codec import decode_node, encode_node
 from jaxckpt.format.nodes import Node, join_parts, own_parts
@@ -31,7 +33,7 @@ class Described(Protocol):
 
 
 def merge(
-    attempt: str, plan: Described, records: Sequence[ArrayRecord], compressed: bool, reports: Sequence[Any]
+    attempt: str, plan: Described, records: Sequence[ArrayRecord], codec: Codec | None, reports: Sequence[Any]
 ) -> Manifest:
     """`reports` has the `Portion.report` of each process."""
     shared = plan.shared
@@ -64,7 +66,26 @@ def merge(
             yield rows, dataclasses.replace(table, file=file)
 
     chunks = interleave(first_row.item(-1), pieces())
-    return Manifest(attempt, root, plan.metadata, arrays, compressed, packs, chunks)
+    return Manifest(
+        attempt, root, plan.metadata, _with_finite(arrays, shared, offsets, reports), codec, packs, chunks
+    )
+
+
+def _with_finite(
+    arrays: list[ArrayRecord], shared: int, offsets: Sequence[int], reports: Sequence[Any]
+) -> list[ArrayRecord]:
+    """An array is finite if no process found otherwise in the chunks that it wrote."""
+    if not all("nonfinite" in report for report in reports):  # a local step of release 1.1
+        return arrays
+    found = {
+        array if array < shared else array + offset
+        for report, offset in zip(reports, offsets)
+        for array in report["nonfinite"]
+    }
+    return [
+        ArrayRecord._make((*record[:-1], array not in found)) if record.dtype in FLOATS else record
+        for array, record in enumerate(arrays)
+    ]
 
 
 def _check_limits(root: Node, arrays: int, chunks: int) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from jaxckpt.format import layout, zarr_metadata
+from jaxckpt.format.compression import codec_for
 from jaxckpt.format.manifest import FileRecord
 from jaxckpt.options import Options
 from jaxckpt.plan.objects import warn_if_many
@@ -110,7 +111,7 @@ class TreePayload:
         plan = self.plan
         return Portion(
             plan.process, plan.process_count, plan.root, plan.metadata, plan.records, plan.shared,
-            plan.options.compression is not None, self._file_records, report(files, self._written),
+            codec_for(plan.options.compression), self._file_records, report(files, self._written),
         )  # fmt: skip
 
     def stop(self) -> None:

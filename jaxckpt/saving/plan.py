@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import layout, limits, zarr_metadata
 from jaxckpt.format.arrays import ArrayInfo, ArrayRecord
+from jaxckpt.format.compression import Codec, codec_for
 from jaxckpt.format.nodes import Node
 from jaxckpt.options import Options
 from jaxckpt.plan.chunks import CHUNK_TARGET
@@ -78,18 +79,18 @@ class SavePlan:
         return {key(number, file): file for number, file in enumerate(self.files)}
 
     def documents(self, attempt: str) -> dict[str, bytes]:
-        compressed = self.options.compression is not None
-        return documents(attempt, self.records, self.shared, compressed, self.process, self.process_count)
+        codec = codec_for(self.options.compression)
+        return documents(attempt, self.records, self.shared, codec, self.process, self.process_count)
 
 
 def documents(
-    attempt: str, records: Sequence[ArrayRecord], shared: int, compressed: bool, process: int, count: int
+    attempt: str, records: Sequence[ArrayRecord], shared: int, codec: Codec | None, process: int, count: int
 ) -> dict[str, bytes]:
     """One process's share of the `zarr.json` files, by key."""
     folder = layout.arrays_folder(attempt)
 
     def of(records: Sequence[ArrayRecord]) -> list[tuple[str, bytes]]:
-        arrays = [(r.zarr, r.zarr_document(compressed)) for r in records if r.zarr]
+        arrays = [(r.zarr, r.zarr_document(codec)) for r in records if r.zarr]
         return [(f"{folder}/{key}", content) for key, content in zarr_metadata.documents(arrays)]
 
     return dict(of(records[:shared])[process::count] + of(records[shared:]))

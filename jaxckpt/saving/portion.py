@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.format.arrays import ArrayRecord, decode_arrays, encode_arrays
+from jaxckpt.format.compression import Codec
 from jaxckpt.format.limits import field
 from jaxckpt.format.manifest import FileRecord, decode_files, encode_files, encode_manifest
 from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
@@ -27,7 +28,7 @@ class Portion:
     metadata: Any
     records: Sequence[ArrayRecord]
     shared: int  # the records after this many are this process's own
-    compressed: bool
+    codec: Codec | None
     files: Mapping[str, FileRecord]  # only process 0 has any
     chunks: dict[str, Any]  # the writer's report
 
@@ -44,7 +45,7 @@ class Portion:
     @gc_paused()
     def manifest(self, attempt: str, reports: Sequence[Any]) -> tuple[bytes, int]:
         """For process 0's portion and every report: the encoded manifest, and the bytes of its arrays."""
-        manifest = merge(attempt, self, self.records, self.compressed, reports)
+        manifest = merge(attempt, self, self.records, self.codec, reports)
         data = encode_manifest(dataclasses.replace(manifest, files=self.files))
         return data, sum([record.nbytes for record in manifest.arrays])
 
@@ -56,7 +57,7 @@ class Portion:
             "metadata": encode_value(self.metadata),
             **encode_arrays(self.records),
             "shared": self.shared,
-            "compressed": self.compressed,
+            "compression": self.codec,
             "files": encode_files(self.files),
             "chunks": self.chunks,
         }
@@ -74,7 +75,7 @@ def decode_portion(data: bytes) -> Portion:
         decode_value(fields.get("metadata")),
         records,
         field(fields, "shared", int),
-        field(fields, "compressed", bool),
+        "zstd" if fields.get("compressed") else fields.get("compression"),  # the first is release 1.1's
         decode_files(field(fields, "files", list)),
         field(fields, "chunks", dict),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxckpt.format import compression
 from jaxckpt.format.chunks import OWN_FILE, table_of
+from jaxckpt.format.dtypes import FLOATS, NonFinite, dtype_name, has_nonfinite
 from jaxckpt.loading.read import Values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
@@ -20,16 +22,21 @@ from jaxckpt.runtime.streaming import UNCOPIED_SHARE, batched, stream
 from jaxckpt.runtime.workers import Workers, usable_cores
 from jaxckpt.saving import pending
 from jaxckpt.saving.staging import Staging, transfer_threads
-from jaxckpt.storage.base import Bytes, Pending, Queue, Write
+from jaxckpt.storage.base import Bytes, Pending, Queue, Search, Write
 
 _LARGEST_BATCH = 2**24
 _TASK_BYTES = 2**22  # of a pack, for one thread to encode
 _Fetched = tuple[Callable[[], Values], Grid]  # a chunk's values to come
-_Submitted = tuple[list[list[int]], Pending[list[bytes]]]  # the chunks' lengths in each file, and the writes
+_Submitted = tuple[
+    list[tuple[list[int], bytearray]], Pending[list[bytes]]
+]  # `Written`, with its CRCs to come
+# A chunk's bytes to store, what the engine is to search them for, and whether that was found already.
+_Encoded = tuple[Bytes | bytes, NonFinite | None, bool]
 
 
 class Written(NamedTuple):
     lengths: list[int]  # of each chunk, as stored
+    nonfinite: bytearray  # for each chunk, whether it holds a NaN or an infinity
     crcs: bytes
 
 
@@ -93,28 +100,33 @@ class Writer:
                 tasks.append((key, self._workers.submit(self._encode_and_submit, key, earlier, last, stable)))
             else:
                 at_hand.append(key)
-                jobs.append(Write(key, self._encode(fetched, stable), stable))
+                jobs.append(_job(key, self._encode(fetched, stable), stable))
         return functools.partial(self._finish, batch, at_hand, self._submit(jobs) if jobs else None, tasks)
 
-    def _encode(self, chunks: list[_Fetched], stable: bool) -> list[Bytes | bytes]:
-        parts: list[Bytes | bytes] = []
+    def _encode(self, chunks: list[_Fetched], stable: bool) -> list[_Encoded]:
+        parts: list[_Encoded] = []
         with waiting("the devices", self._operation):
             for value, grid in chunks:
-                raw = raw_bytes(value(), grid.chunk_shape)
-                # zstd reads its input more than once, so that must not change meanwhile.
-                parts.append(compression.compress(raw if stable else raw.copy()) if self._compressed else raw)
+                values = value()
+                raw, pattern = raw_bytes(values, grid.chunk_shape), FLOATS.get(dtype_name(values.dtype) or "")
+                if self._compressed:
+                    raw = raw if stable else raw.copy()  # it is read more than once
+                    parts.append((compression.compress(raw), None, has_nonfinite(raw, pattern)))
+                else:
+                    parts.append((raw, pattern, False))
         return parts
 
     def _encode_and_submit(
-        self, key: str, earlier: list[Future[list[Bytes | bytes]]], last: list[_Fetched], stable: bool
+        self, key: str, earlier: list[Future[list[_Encoded]]], last: list[_Fetched], stable: bool
     ) -> _Submitted:
         parts = self._encode(last, stable)
         # Workers take tasks in order, so the earlier ones have begun.
         parts[:0] = [part for run in earlier for part in run.result()]
-        return self._submit([Write(key, parts, stable or self._compressed)])
+        return self._submit([_job(key, parts, stable or self._compressed)])
 
     def _submit(self, jobs: Sequence[Write]) -> _Submitted:
-        return [[len(part) for part in job.parts] for job in jobs], self._queue.write(jobs)
+        files = [([len(part) for part in job.parts], job.search.found) for job in jobs if job.search]
+        return files, self._queue.write(jobs)
 
     def _finish(
         self,
@@ -124,12 +136,18 @@ class Writer:
         tasks: list[tuple[str, Future[_Submitted]]],
     ) -> None:
         started = [(at_hand, submitted)] if submitted else []
-        for keys, (lengths, writes) in started + [([key], task.result()) for key, task in tasks]:
-            self.written.update(zip(keys, map(Written, lengths, writes.result())))
+        for keys, (files, writes) in started + [([key], task.result()) for key, task in tasks]:
+            for key, described, crcs in zip(keys, files, writes.result(), strict=True):
+                self.written[key] = Written(*described, crcs)
         for _, file in batch:
             self._staging.written(file)
         grids = self._staging.grids
         self._operation.advance(sum([grids[i].chunk_bytes for _, file in batch for i, _ in file.chunks]))
+
+
+def _job(key: str, chunks: Sequence[_Encoded], stable: bool) -> Write:
+    parts, patterns, found = zip(*chunks)
+    return Write(key, parts, stable, Search(patterns, bytearray(found)))
 
 
 def raw_bytes(value: Values, chunk_shape: Shape) -> Bytes:
@@ -145,7 +163,11 @@ def raw_bytes(value: Values, chunk_shape: Shape) -> Bytes:
 
 
 def report(files: Mapping[str, File], written: Mapping[str, Written]) -> dict[str, Any]:
-    """This process's packs and rows of the chunk table, for process 0. `files` are in the plan's order."""
+    """This process's packs, rows of the chunk table and arrays that are not finite, for process 0.
+
+    `files` are in the plan's order.
+    """
+    nonfinite: set[int] = set()
     packs: list[int] = []
     places, rows = [], []
     for key, file in files.items():
@@ -156,5 +178,11 @@ def report(files: Mapping[str, File], written: Mapping[str, Written]) -> dict[st
             offset += length
         if file.packed:
             packs.append(offset)
+        nonfinite.update(index for index, _ in itertools.compress(file.chunks, written[key].nonfinite))
     table = table_of(rows, b"".join([written[key].crcs for key in files]))
-    return {"packs": packs, "places": np.array(places, "<u4").tobytes(), "table": table.encode()}
+    return {
+        "packs": packs,
+        "places": np.array(places, "<u4").tobytes(),
+        "table": table.encode(),
+        "nonfinite": sorted(nonfinite),
+    }

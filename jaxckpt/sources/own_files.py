@@ -53,7 +53,7 @@ def _read_documents(
     names, folder = array_paths(manifest.root), layout.arrays_folder(manifest.attempt)
     stored = {array: record for array, record in enumerate(manifest.arrays) if record.zarr}
     owners = {f"{record.zarr}/{layout.ZARR_JSON}": names.get(array, "?") for array, record in stored.items()}
-    arrays = [(record.zarr or "", record.zarr_document(manifest.compressed)) for record in stored.values()]
+    arrays = [(record.zarr or "", record.zarr_document(manifest.codec)) for record in stored.values()]
 
     def read(item: tuple[str, bytes]) -> tuple[str, bytes, str | None]:
         key = f"{folder}/{item[0]}"

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.errors import CorruptCheckpointError, StorageError
+from jaxckpt.format.dtypes import NonFinite
 
 T_co = TypeVar("T_co", covariant=True)
 Bytes = npt.NDArray[np.uint8]
@@ -22,12 +23,20 @@ class InDoubtError(StorageError):
     """`Store.publish` got no clear answer. Its request may have been applied, or may yet be."""
 
 
+class Search(NamedTuple):
+    """Asks which parts of a `Write` hold a NaN or an infinity, as they are stored."""
+
+    patterns: tuple[NonFinite | None, ...]  # for each part
+    found: bytearray  # for each part: the engine sets it to 1 if it does, and otherwise leaves it
+
+
 class Write(NamedTuple):
     """A new file: `parts` back to back. Each part is contiguous, and is checksummed in blocks of its own."""
 
     key: str
     parts: Sequence[Bytes | bytes]
     stable: bool = False  # the parts cannot change. Otherwise the CRCs must still be of the bytes stored
+    search: Search | None = None
 
 
 class Copy(NamedTuple):

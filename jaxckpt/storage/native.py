@@ -75,8 +75,7 @@ class NativeQueue:
         def failure(problem: int, job: int, detail: int) -> Exception:
             return _os_failure(detail, store.where(keys[job]), "write")
 
-        # `stable` is left out: the engine copies as it checksums, which is no slower than not copying.
-        return _Batch(self._queue, self._queue.write([job[:2] for job in jobs]), failure)
+        return _Batch(self._queue, self._queue.write(jobs), failure)
 
     def read(self, jobs: Sequence[Read]) -> Pending[None]:
         # Not the jobs themselves, which would keep their buffers alive.

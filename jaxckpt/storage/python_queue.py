@@ -20,9 +20,10 @@ from jaxckpt.storage.base import Bytes, Pending, Read, Store, Write, damaged
 from jaxckpt.storage.driver import Driver
 
 try:  # google-crc32c holds the GIL, and one core cannot checksum all that a fast link carries
-    from jaxckpt._native import block_crcs
+    from jaxckpt._native import block_crcs, has_nonfinite
 except ImportError:
     from jaxckpt.format.chunks import block_crcs
+    from jaxckpt.format.dtypes import has_nonfinite  # type: ignore[assignment]
 
 T = TypeVar("T")
 _SMALLEST_SPLIT = 2 * BLOCK
@@ -76,7 +77,11 @@ class PythonQueue:
             parts = [np.frombuffer(part, np.uint8) for part in job.parts]
             data = parts[0] if direct[index] else np.concatenate([np.empty(0, np.uint8), *parts])
             ends = [0, *itertools.accumulate(map(len, parts))]
-            crcs[index] = b"".join(block_crcs(data[start:stop]) for start, stop in itertools.pairwise(ends))
+            parts = [data[start:stop] for start, stop in itertools.pairwise(ends)]
+            crcs[index] = b"".join(map(block_crcs, parts))
+            if search := job.search:
+                for number, pattern in enumerate(search.patterns):
+                    search.found[number] |= has_nonfinite(parts[number], pattern)
             self._driver.put(job.key, data)
             self._count(sizes[index])
 

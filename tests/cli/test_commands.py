@@ -70,7 +70,7 @@ def test_ls_gives_strict_json(cli, tmp_path):
     assert leaves["loss"]["value"] == {"float": "inf"}
     assert leaves["w"] == {
         "shape": [8, 2], "dtype": "float32", "spec": [["x", "y"]], "mesh": {"x": 4, "y": 2},
-        "logical_axes": None, "memory_kind": None, "nbytes": 64, "value": None,
+        "logical_axes": None, "memory_kind": None, "nbytes": 64, "value": None, "finite": True,
     }  # fmt: skip
 
 

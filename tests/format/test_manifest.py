@@ -27,7 +27,7 @@ MANIFEST = Manifest(
         ArrayRecord.of(ArrayInfo((2,), np.dtype("u4"), "jax", Spec(), key_impl="threefry2x32"), (2,), None),
         ArrayRecord.of(ArrayInfo((3,), np.dtype("i2"), big_endian=True), (3,), None),
     ],
-    compressed=False,
+    codec=None,
     packs=[("0-0", 14)],
     chunks=table_of(ROWS, bytes(range(24))),
 )
@@ -174,7 +174,7 @@ def test_two_chunks_cannot_share_a_packs_bytes():
 
     def packed_at(*offsets):
         table = table_of([(1, offset, 1) for offset in offsets], bytes(8))
-        return Manifest("0" * 24, ArrayRef(0), None, [record], False, [("0-0", 2)], table)
+        return Manifest("0" * 24, ArrayRef(0), None, [record], None, [("0-0", 2)], table)
 
     decode_manifest(encode_manifest(packed_at(1, 0)), "manifest")
     with pytest.raises(ValueError, match="does not agree with its chunks"):
@@ -185,6 +185,6 @@ def test_two_chunks_cannot_share_a_packs_bytes():
 def test_the_manifest_is_what_msgpack_itself_would_write(rows):
     record = ArrayRecord.of(ArrayInfo((rows,), np.dtype("u1")), (1,), "x")
     table = table_of([(OWN_FILE, 0, 1)] * rows, bytes(4 * rows))
-    data = encode_manifest(Manifest("0" * 24, ArrayRef(0), None, [record], False, [], table))
+    data = encode_manifest(Manifest("0" * 24, ArrayRef(0), None, [record], None, [], table))
     assert msgpack.packb(msgpack.unpackb(data)) == data
     assert decode_manifest(data, "").chunks.encode() == table.encode()

@@ -146,12 +146,14 @@ static bool round_trip(struct pool *pool) {
     struct read_job reads[PARTS];
     struct copy copies[PARTS];
     struct rows rows[PARTS];
-    uint8_t crcs[4 * PARTS];
+    uint8_t crcs[4 * PARTS], nonfinite[PARTS];
     size_t count = below(2) ? PARTS : 1 + below(2), most = count == PARTS ? 600 : SOURCE_SIZE / count;
     char *path = new_path();
     for (size_t i = 0, offset = 0, block = 0; i < count; i++) {
         size_t size = 1 + below(most);
-        parts[i] = (struct part){source + below(SOURCE_SIZE - size + 1), size};
+        nonfinite[i] = 0;
+        parts[i] = (struct part){source + below(SOURCE_SIZE - size + 1), size, nonfinite_of(1, 255, 7),
+                                 &nonfinite[i]};
         copies[i] = choose_rows(&rows[i], size);
         reads[i] = (struct read_job){path, offset, size, crcs + 4 * block, &copies[i], 1};
         offset += size;
@@ -162,6 +164,7 @@ static bool round_trip(struct pool *pool) {
     CHECK(outcome.problem == FINE || outcome.problem == CANCELLED);
     for (size_t i = 0; i < count; i++) {
         if (!outcome.problem) check_rows(&rows[i], parts[i].data);
+        if (!outcome.problem) CHECK(nonfinite[i] == !!memchr(parts[i].data, 7, parts[i].size));
         free(rows[i].copy.destination);
     }
     unlink(path);
@@ -198,7 +201,7 @@ static void fail_each_call(void) {
     const int errors[] = {[WRITE] = ENOSPC, [READ] = EIO, [SYNC] = EIO, [CLOSE] = EDQUOT};
     for (enum call call = 0; call < CALLS; call++) {
         uint8_t crc[4];
-        struct write_job job = {new_path(), &(struct part){source, MIB}, 1, crc};
+        struct write_job job = {new_path(), &(struct part){.data = source, .size = MIB}, 1, crc};
         made[call] = 0;
         failure[call] = errors[call];
         struct outcome outcome = write_file(pool, job, DIRECT_WHERE_FASTER);
@@ -228,7 +231,7 @@ static void bypass_the_cache(void) {
     for (int round = 0; round < 2; round++) {
         old_kernel = !round;
         uint8_t crc[4];
-        struct write_job job = {new_path(), &(struct part){source, MIB}, 1, crc};
+        struct write_job job = {new_path(), &(struct part){.data = source, .size = MIB}, 1, crc};
         struct read_job read = {job.path, 0, MIB, crc, NULL, 0};
         CHECK(!write_file(pool, job, DIRECT_WHERE_FASTER).problem);
         CHECK(!read_all(pool, &read, 1, DIRECT_WHERE_FASTER).problem);

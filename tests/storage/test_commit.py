@@ -20,7 +20,7 @@ from tests.storage.backends import files_of, open_backend, put
 
 
 def manifest_of(attempt):
-    return encode_manifest(Manifest(attempt, Value(1), None, [], False, [], table_of([], b"")))
+    return encode_manifest(Manifest(attempt, Value(1), None, [], None, [], table_of([], b"")))
 
 
 def dead_attempts(store):

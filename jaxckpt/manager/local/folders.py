@@ -55,7 +55,7 @@ class Saved:
 
     def stored(self, run: Store) -> copies.Stored:
         p, attempt = self.portion, self.folder.attempt
-        described = documents(attempt, p.records, p.shared, p.compressed, p.process, p.process_count)
+        described = documents(attempt, p.records, p.shared, p.codec, p.process, p.process_count)
         files = copies.files_of_portion(p, attempt)
         return copies.Stored(run.child(self.folder.name), attempt, files, described, p.files)
 
