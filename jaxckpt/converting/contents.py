@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt.errors import CorruptCheckpointError, StorageError
+from jaxckpt.errors import CorruptCheckpointError, StorageError, UnsupportedTypeError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import ArrayRef, Node
 from jaxckpt.format.paths import Leaf, leaves
+from jaxckpt.reporting.text import some
 from jaxckpt.sources.base import Source
 from jaxckpt.storage.metrics import read_metrics
 from jaxckpt.storage.side_files import SideFile
@@ -62,6 +63,12 @@ def contents_of(
         Output(first[index].path, first[index].keys, with_floats(info, dtype), origin)
         for index, (origin, info) in enumerate(made)
     ]
+    if raw := [array.path for array in arrays if array.info.dtype.type is np.void]:
+        raise UnsupportedTypeError(
+            f"{source.url} has no dtype for {some(raw)}, since NumPy does not record types such as bfloat16.",
+            remedy="Call jaxckpt.convert with a `transform` such as lambda x: x.view(jnp.bfloat16).",
+            leaf=raw[0],
+        )
     source.check_stored([(saved, array.path) for array in arrays for saved in saved_arrays(array.origin)])
     return Contents(source, root, found, arrays, source.metadata, source.files)
 

@@ -17,6 +17,7 @@ from jaxckpt.devices import hardware
 from jaxckpt.errors import CheckpointError, StorageError
 from jaxckpt.format.dtypes import floating_dtype
 from jaxckpt.loading.handle import LoadHandle
+from jaxckpt.loading.read import same_bytes
 from jaxckpt.loading.run import Load
 from jaxckpt.loading.sharing import Sharing, shared_load
 from jaxckpt.options import Options, or_default
@@ -227,6 +228,8 @@ def _prepare(
     if (dtype := args.get("dtype")) is not None:
         matching["dtype"] = floating_dtype(dtype)
     matching.update(process=process(options), weak_from_like=not source.records_weak_types)
+    if source.format != "jaxckpt":
+        matching["equal"] = functools.partial(same_bytes, source)
     fit = functools.partial(match, arrays=source.arrays, like=like, where=source.url, absent=source.absent)
     with gc_paused():
         wanted, build = with_either_root(

@@ -164,6 +164,8 @@ def _views(regions: Regions, value: Values) -> Iterator[tuple[Values, Values]]:
 
 
 def _cast_into(view: Values, value: Values, path: str) -> None:
+    if value.dtype.type is np.void:  # raw bytes, whose dtype came from `like`
+        value = value.view(view.dtype)
     view[...] = value if value.dtype == view.dtype else castable(value, view.dtype, path)
 
 
@@ -197,6 +199,20 @@ def values(source: Source, boxes: Iterable[tuple[Leaf, Box]], window: int) -> Ge
             del batch
             while found:
                 yield found.pop()
+
+
+def same_bytes(source: Source, first: Origin, second: Origin, path: str) -> bool:
+    """Whether two arrays are identical. They are read side by side, up to the first difference."""
+    a, b = as_saved(first, source.arrays), as_saved(second, source.arrays)
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    pair, window = (
+        [_Plain(path, ArrayInfo(a.shape, a.dtype), o) for o in (first, second)],
+        source.store.window,
+    )
+    boxes = ((leaf, box) for _, box in in_slabs(pair[:1], source, window // 2) for leaf in pair)
+    with contextlib.closing(values(source, boxes, window // 2)) as found:
+        return all(x.tobytes() == y.tobytes() for x, y in zip(found, found))
 
 
 def in_batches(

@@ -109,11 +109,11 @@ def _array(store: Store, entry: zipfile.ZipInfo, end: int, block: int) -> _Array
         raise bad_file(
             store, "", f"has Python objects in {name}, which NumPy stores as a pickle", NEVER_OPENED
         )
-    if (dtype := dtype_named(dtype_name(stored) or "")) is None:
+    raw = stored.type is np.void and not stored.names and stored.itemsize in (1, 2)  # such as bfloat16
+    if (dtype := stored if raw else dtype_named(dtype_name(stored) or "")) is None:
         raise bad_file(
             store, "", f"gives {name} the dtype {brief(stored.str)}, which jaxckpt does not read",
-            "NumPy writes such a dtype for structured arrays, and for types like bfloat16. Read it "
-            "with numpy.load, take a `view` of the right dtype, and save that with jaxckpt.save.",
+            "Read it with numpy.load, and save its fields with jaxckpt.save.",
         )  # fmt: skip
     info = ArrayInfo(checked_shape(list(shape), dtype, name), dtype, big_endian=not stored.isnative)
     if file.tell() + info.nbytes != member.size:

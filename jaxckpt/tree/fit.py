@@ -16,7 +16,7 @@ import numpy.typing as npt
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.casts import unfit
-from jaxckpt.format.dtypes import dtype_name, dtype_named, is_floating, is_numeric
+from jaxckpt.format.dtypes import EXTENDED, dtype_name, dtype_named, is_floating, is_numeric
 from jaxckpt.format.nodes import EnumMember, Placeholder, ScalarType, recorded, revived
 from jaxckpt.reporting.text import array_text
 from jaxckpt.tree.callables import placeholder
@@ -61,6 +61,18 @@ def fit_array(info: ArrayInfo, like: Any, cast: bool, resize: bool, verb: str = 
                 text, "`resize` takes the rest of a leaf from `like`, so put a real array there."
             )
     return _cast(info, stored, like)._replace(shape=shape + info.shape[len(info.leaf_shape) :])
+
+
+def typed_by(info: ArrayInfo, like: Any) -> ArrayInfo:
+    """An array of raw bytes, which is all that NumPy's files keep of bfloat16, with the dtype of `like`."""
+    dtype: Any = like.dtype if is_array(like) else None
+    if not isinstance(dtype, np.dtype) or dtype.name not in EXTENDED or dtype.itemsize != info.dtype.itemsize:
+        raise LeafMismatch(
+            f"saved {info_text(info)}, with no dtype",
+            "NumPy does not record types such as bfloat16. Put the saved dtype in `like`, or give it with "
+            "`transform`, as in lambda x: x.view(jnp.bfloat16).",
+        )
+    return info._replace(dtype=dtype)
 
 
 def fit_number(info: ArrayInfo, like: Any, verb: str = "saved") -> None:

@@ -54,6 +54,8 @@ from jaxckpt.tree.template import (
     named,
 )
 
+Equal = Callable[[Origin, Origin, str], bool]  # reads two arrays of a leaf, and compares them
+
 
 class Wanted(NamedTuple):
     """One array of the result."""
@@ -95,7 +97,8 @@ def match(
     plain: bool = False,
     process: tuple[int, int] = (0, 1),
     weak_from_like: bool = False,  # for a format that does not record weak types
-    absent: Sequence[str] = (),  # paths that `select` may exclude, though nothing is saved there
+    absent: Iterable[str] = (),  # paths that `select` may exclude, though nothing is saved there
+    equal: Equal | None = None,  # for a format that does not record ties
 ) -> Match:
     """Match the description `root` with `like`, or with itself if `like` is None. Raises MismatchError."""
     if like is None and (cast or resize):
@@ -122,6 +125,7 @@ def match(
         resizable_of(resize, paths, where),
         cast,
         dtype,
+        equal,
     )
     to_load, other_counts = matcher.own(to_load, flat.per_process, process)
 
@@ -166,6 +170,7 @@ class _Matcher:
     resizable: Selection | None
     cast: bool
     dtype: np.dtype[Any] | None
+    equal: Equal | None
     wanted: list[Wanted] = dataclasses.field(default_factory=list)
     claimed: dict[str, SavedLeaf] = dataclasses.field(default_factory=dict)
     # The leaves that take all that is saved below them, and whether `select` leaves each out.
@@ -248,7 +253,10 @@ class _Matcher:
 
     def conflict(self, saved: SavedLeaf, other: SavedLeaf) -> str | None:
         """Why `other` would give another value than `saved`, if it would."""
-        if not _same_source(saved, other):
+        first, second = saved.origin, other.origin
+        if not _same_source(saved, other) and not (
+            self.equal and first is not None and second is not None and self.equal(first, second, other.path)
+        ):
             return "saved"
         return None if self.functions(other.path) in ([], self.functions(saved.path)) else "transformed"
 
@@ -257,6 +265,8 @@ class _Matcher:
         path, origin, stored = saved.path, saved.origin, saved.info(self.arrays)
         assert origin is not None
         functions = self.functions(path)
+        if stored.dtype.type is np.void and not functions:
+            stored = fit.typed_by(stored, like)
         dtype = None if type(like) in fit.NUMBERS else self.dtype
         info = stored if functions else fit.with_floats(stored, dtype)
         resize = self.resizable is not None and any(self.resizable.covers(at.path) for at in occurrences)
@@ -330,7 +340,11 @@ class _Matcher:
 
         @functools.cache
         def want(array: int) -> int:
-            return self.want(numbered[array][0], None, numbered[array])
+            try:
+                return self.want(numbered[array][0], None, numbered[array])
+            except LeafMismatch as error:
+                self.mismatches.append(Difference(numbered[array][0].path, *error.args))
+                return 0
 
         tree = rearranged(root, stored, taken, number, prefixes, select, self.where)
         nodes = {"": tree} if whole else nodes_by_path(tree)

@@ -185,3 +185,20 @@ def test_suffixes_match_in_any_case(tmp_path, caplog):
         jaxckpt.save(tmp_path / "x.SAFETENSORS", {"w": W})
     [warning] = caplog.messages
     assert "folder" in warning and "jaxckpt.export" in warning
+
+
+class Tied(nnx.Module):
+    def __init__(self, value):
+        self.embed = nnx.Param(jnp.full((3, 2), value))
+        self.head = self.embed
+
+
+@pytest.mark.parametrize("format", ["safetensors", "orbax"])
+def test_a_tied_model_loads_its_own_export_and_no_weights_that_differ(tmp_path, format):
+    jaxckpt.export(tmp_path / "tied", Tied(1.0), format=format)
+    model = jaxckpt.load(tmp_path / "tied", Tied(0.0))
+    assert model.head is model.embed and (model.head[...] == 1).all()
+    apart = {"embed": jnp.ones((3, 2)), "head": jnp.ones((3, 2)).at[2, 1].set(2)}
+    jaxckpt.export(tmp_path / "apart", apart, format=format)
+    with pytest.raises(jaxckpt.MismatchError, match="saved apart"):
+        jaxckpt.load(tmp_path / "apart", Tied(0.0))

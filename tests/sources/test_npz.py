@@ -98,9 +98,28 @@ def test_from_a_web_server(web):
     np.testing.assert_equal(jaxckpt.load(f"{web.url}/a.npz"), ARRAYS)
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn, jnp.int4])
+def test_a_type_that_numpy_does_not_record_comes_from_like_or_transform(tmp_path, dtype):
+    np.savez(path := tmp_path / "a.npz", w=np.arange(3).astype(dtype))
+    view = {"w": lambda x: x.view(dtype)}
+    jaxckpt.verify(path)
+    jaxckpt.convert(path, tmp_path / "c", transform=view)
+    for loaded in (
+        jaxckpt.load(path, {"w": jnp.zeros(3, dtype)}),
+        jaxckpt.load(path, transform=view),
+        jaxckpt.load(tmp_path / "c"),
+    ):
+        assert (loaded["w"].dtype, loaded["w"].tolist()) == (dtype, [0, 1, 2])
+    for like in (None, {"w": jnp.zeros(3, jnp.float16)}, {"w": jnp.zeros(3, jnp.uint8)}):
+        with pytest.raises(jaxckpt.MismatchError, match="with no dtype"):
+            jaxckpt.load(path, like, cast=like is not None)
+    with pytest.raises(jaxckpt.UnsupportedTypeError, match="no dtype for w"):
+        jaxckpt.convert(path, tmp_path / "untyped")
+
+
 def test_what_is_not_read_is_named(tmp_path):
     np.savez(tmp_path / "objects.npz", x=np.array([{}]))
-    np.savez(tmp_path / "bfloat16.npz", x=jnp.ones(2, jnp.bfloat16))
+    np.savez(tmp_path / "fields.npz", x=np.ones(2, "i1,i1"))
     np.save(tmp_path / "one.npy", np.ones(2))
     jaxckpt.save(tmp_path / "c", {"x": np.ones(2)})
     shutil.make_archive(tmp_path / "c", "zip", tmp_path, "c")
@@ -108,7 +127,7 @@ def test_what_is_not_read_is_named(tmp_path):
     (tmp_path / "config.EQX").write_bytes(b'{"width": 2}\n' + (tmp_path / "model.eqx").read_bytes())
     for name, words in [
         ("objects.npz", "Python objects in 'x.npy'.*never opens pickles"),
-        ("bfloat16.npz", "'x.npy' the dtype .*bfloat16"),
+        ("fields.npz", "'x.npy' the dtype .*fields"),
         ("one.npy", r"\.npy format"),
         ("c.zip", "zip archive of a jaxckpt checkpoint.*Unpack"),
         ("model.eqx", r"is an Equinox \.eqx file.*tree_deserialise_leaves"),
