@@ -39,12 +39,16 @@ class ShardSource(Protocol):
 
 
 class Staging:
-    """Gives the writer its chunks, and lets go of each array when the last of them is written."""
+    """Gives the writer its chunks, and lets go of each array when the last of them is written.
+
+    With `keep`, it lets go of nothing until `close`, so that `order` can be called again for a second write.
+    """
 
     def __init__(
         self, grids: Sequence[Grid], sources: Sequence[ShardSource], ring: Ring | None = None
     ) -> None:
         self.grids, self._ring = grids, ring
+        self.keep = False
         self._sources: list[Any] = list(sources)
         self._left = [0] * len(grids)  # chunks to write
         self._held: dict[int, int] = {}  # the arrays that have a snapshot, with its bytes
@@ -100,7 +104,7 @@ class Staging:
             held = all(index in self._held for index, _ in file.chunks)
             queues[held].setdefault(self._device(*file.chunks[0]), []).append(key)
         for index, left in enumerate(self._left):
-            if not left:
+            if not left and not self.keep:
                 self._release(index)
         urgent, later = ({key: files[key] for key in round_robin(some.values())} for some in queues)
         return urgent, later
@@ -121,7 +125,7 @@ class Staging:
         return functools.partial(self._snapshot.read, (index, chunk.number))
 
     def written(self, file: File) -> None:
-        for index, chunk in file.chunks:
+        for index, chunk in () if self.keep else file.chunks:
             if self._snapshot:
                 self._snapshot.drop((index, chunk.number))
             self._left[index] -= 1
