@@ -19,7 +19,7 @@ from jaxckpt.format.dtypes import floating_dtype
 from jaxckpt.loading.handle import LoadHandle
 from jaxckpt.loading.read import same_bytes
 from jaxckpt.loading.run import Load
-from jaxckpt.loading.sharing import Sharing, shared_load
+from jaxckpt.loading.shared.session import Sharing, shared_load
 from jaxckpt.options import Options, or_default
 from jaxckpt.processes.group import process
 from jaxckpt.reporting.events import Operation

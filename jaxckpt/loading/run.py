@@ -11,10 +11,10 @@ import jax
 from jaxckpt.devices.pinned import Ring
 from jaxckpt.devices.placement import Placement
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.loading.needs import Needs, list_needs
 from jaxckpt.loading.plan import LoadPlan
 from jaxckpt.loading.read import Computations, as_saved, schedule
-from jaxckpt.loading.sharing import Sharing
+from jaxckpt.loading.shared.needs import Needs, list_needs
+from jaxckpt.loading.shared.session import Sharing
 from jaxckpt.loading.transfer import Transfer
 from jaxckpt.options import Options
 from jaxckpt.reporting.events import Operation, waiting

@@ -15,14 +15,13 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from jaxckpt import errors
-from jaxckpt.devices.collectives import AllReduce
 from jaxckpt.devices.pinned import Ring
 from jaxckpt.errors import CheckpointError, CoordinationError
 from jaxckpt.format.manifest import TooNewError
-from jaxckpt.loading.exchange import Exchange, PeerFailedError, SharedReader
-from jaxckpt.loading.needs import Needs, stored_as
+from jaxckpt.loading.shared.exchange import AllReduce, Exchange, PeerFailedError, SharedReader
+from jaxckpt.loading.shared.needs import Needs, stored_as
+from jaxckpt.loading.shared.routes import Need, Routes, as_box, rounds, route
 from jaxckpt.options import Options
-from jaxckpt.plan.sharing import Need, Routes, as_box, rounds, route
 from jaxckpt.processes.group import ProcessGroup, join
 from jaxckpt.processes.service import pack
 from jaxckpt.reporting.events import Event, Operation

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxckpt.devices.collectives import AllReduce
-from jaxckpt.loading.needs import Needs
+from jaxckpt.devices import hardware, transfers
+from jaxckpt.devices.hardware import Device
+from jaxckpt.devices.pinned import Ring, expect
 from jaxckpt.loading.read import Values, overlap
+from jaxckpt.loading.shared.needs import Needs
+from jaxckpt.loading.shared.routes import RUN, Piece, Round, Span
 from jaxckpt.plan.boxes import Box, Shape, box_shape, cell_box, cells, intersect, volume, within
-from jaxckpt.plan.sharing import RUN, Piece, Round, Span
 from jaxckpt.runtime import memory
 from jaxckpt.runtime.streaming import batched
 from jaxckpt.runtime.workers import Workers, usable_cores
@@ -25,10 +27,52 @@ from jaxckpt.storage.base import Bytes, Pending
 from jaxckpt.tree.origins import view_of
 
 _Region = tuple[Box, Values]
+_WORD = np.dtype(np.uint32)  # adding zeros to unsigned integers changes no bit
+_MOST_DEVICES = 64
 
 
 class PeerFailedError(Exception):
-    """A frame said that another process has failed. The processes then agree on the error to raise."""
+    """A frame said that another process has failed. That process reports its error to the group."""
+
+
+class AllReduce:
+    """The sum of `nbytes`, a power of two, over `processes`. Making one compiles it.
+
+    The buffer is split into equal `parts`, one for each of a process's devices, so that all links are used.
+    """
+
+    def __init__(self, processes: Sequence[int], nbytes: int, ring: Ring) -> None:
+        found: dict[int, list[Device]] = collections.defaultdict(list)
+        for device in hardware.default_devices():
+            found[device.process_index].append(device)
+        self.parts = memory.power_of_two(min(_MOST_DEVICES, *[len(found[process]) for process in processes]))
+        self.part_bytes = nbytes // self.parts
+        self._devices, self._ring = found[jax.process_index()][: self.parts], ring
+        expect(self._devices)
+        grid = tuple([tuple(found[process][: self.parts]) for process in processes])
+        self._program = transfers.compile_sum(grid, self.part_bytes // _WORD.itemsize)
+        zeros = np.zeros(self.part_bytes, np.uint8)
+        self._zeros = [self._put(zeros, device) for device in self._devices]
+        transfers.current.wait(self._zeros)
+
+    def start(self, parts: Sequence[Bytes | None]) -> Sequence[jax.Array]:
+        """Start the collective. None stands for a part of zeros. The others must not change afterwards."""
+        with jax.transfer_guard("allow"):
+            shards = [
+                zeros if part is None else self._put(part, device)
+                for part, zeros, device in zip(parts, self._zeros, self._devices)
+            ]
+        return transfers.current.sum(self._program, shards)
+
+    def fetch(self, part: jax.Array) -> Bytes:
+        """The bytes of one part of the sum. Any thread may call this."""
+        return self._ring.to_host(part, brief=True).view(np.uint8)
+
+    def _put(self, part: Bytes, device: Device) -> jax.Array:
+        words = part.view(_WORD)
+        return transfers.current.to_devices(
+            [words], [device], words.shape, hardware.sharding_on(device, None)
+        )
 
 
 class Exchange:

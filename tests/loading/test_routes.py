@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.loading.shared.routes import TRAILER, Need, Routes, Stored, rounds, route
 from jaxckpt.plan.boxes import cell_box, cells, grid_shape, intersect, volume, whole, within
-from jaxckpt.plan.sharing import TRAILER, Need, Routes, Stored, rounds, route
 from jaxckpt.processes.service import pack, unpack
 
 FLOAT = np.dtype(np.float32)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from jaxckpt.devices.placement import Target
 from jaxckpt.devices.shardings import shards_of
 from jaxckpt.loading.read import as_saved, box_in_origin
+from jaxckpt.loading.shared.routes import Need, Stored, cell_slices
 from jaxckpt.plan.boxes import Box, Shape, intersect, volume, whole
-from jaxckpt.plan.sharing import Need, Stored, cell_slices
 from jaxckpt.sources.base import ANY_PROCESS, Source
 from jaxckpt.tree.match import Wanted
 from jaxckpt.tree.origins import Assembled, Computed, Origin, computes
