@@ -136,6 +136,12 @@ class Store(Protocol):
     def child(self, key: str) -> Store:
         """The store of a folder below this one. It costs no I/O."""
 
+    def above(self) -> Store:
+        """The store of the folder that holds this one, or itself at the top. It costs no I/O.
+
+        Like `child`, it keeps the password or signature of a URL, which opening a part of `url` would lose.
+        """
+
     def where(self, key: str) -> str:
         """The path or URL of `key`, for messages."""
 

@@ -52,6 +52,9 @@ class LocalStore:
     def child(self, key: str) -> LocalStore:
         return LocalStore(self.where(key), self.engine, self.options)
 
+    def above(self) -> LocalStore:
+        return LocalStore(os.path.dirname(self.url), self.engine, self.options)
+
     def where(self, key: str) -> str:
         key = key.strip("/")
         return os.path.join(self.url, key.replace("/", os.sep)) if key else self.url

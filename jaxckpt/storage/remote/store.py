@@ -68,6 +68,9 @@ class RemoteStore:
     def child(self, key: str) -> RemoteStore:
         return RemoteStore(self.connection, f"{self.path}/{key.strip('/')}".strip("/"))
 
+    def above(self) -> RemoteStore:
+        return RemoteStore(self.connection, self.path.rpartition("/")[0])
+
     def where(self, key: str) -> str:
         return self.child(key).url
 
