@@ -16,7 +16,6 @@ key-value service. Below `jaxckpt/<channel>/<number>/`:
 from __future__ import annotations
 
 import collections
-import concurrent.futures
 import contextlib
 import functools
 import itertools
@@ -40,7 +39,7 @@ from jaxckpt.options import Options
 from jaxckpt.processes.service import Heartbeat, Keys, pack, unpack
 from jaxckpt.reporting import events
 from jaxckpt.reporting.text import some
-from jaxckpt.runtime.workers import Workers
+from jaxckpt.runtime.workers import Workers, has_ended
 
 T = TypeVar("T")
 
@@ -90,7 +89,7 @@ class ProcessGroup:
 
     def wait(self, work: Future[Any]) -> None:
         """Wait for work that depends on the other processes, for as long as they make progress."""
-        concurrent.futures.wait([work])
+        has_ended(work, None)
 
     def cancel(self) -> None:
         """From another thread: make the next `check` raise."""
@@ -214,7 +213,7 @@ class DistributedGroup(ProcessGroup):
     def wait(self, work: Future[Any]) -> None:
         beats: dict[int, tuple[bytes | None, float]] = {}
         clock, last = self._keys.clock(), 0.0
-        while not concurrent.futures.wait([work], self._interval).done:
+        while not has_ended(work, self._interval):
             self.check()
             if (now := next(clock)) - last >= self._period:
                 self._check_progress(beats, last := now)
@@ -293,7 +292,7 @@ class DistributedGroup(ProcessGroup):
         clock, last = keys.clock(), 0.0
         watch = keys.watch(key)
         self._awaited = key, watch
-        while not concurrent.futures.wait([watch], self._interval).done:
+        while not has_ended(watch, self._interval):
             if not watch.running() and keys.get(key) is not None and watch.cancel():  # no thread was free
                 watch = keys.start(keys.get_now, key)
                 break
@@ -353,7 +352,7 @@ def process(options: Options) -> tuple[int, int]:
     if jax_internals.distributed_count() > 1 and not jax_internals.backend_started():
         # Starting it waits for every process, by JAX's clock, so another thread does that.
         starter = Workers(1)
-        if not concurrent.futures.wait([starter.submit(jax.devices)], options.timeout).done:
+        if not has_ended(starter.submit(jax.devices), options.timeout):
             raise CoordinationError(
                 f"JAX's backend did not start within {options.timeout:g} s. It waits for every process to "
                 "start its own.",

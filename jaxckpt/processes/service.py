@@ -7,7 +7,6 @@ groups of a process share those threads.
 from __future__ import annotations
 
 import collections
-import concurrent.futures
 import contextlib
 import functools
 import itertools
@@ -20,7 +19,7 @@ from typing import Any
 import msgpack
 
 from jaxckpt.errors import CoordinationError
-from jaxckpt.runtime.workers import Workers
+from jaxckpt.runtime.workers import Workers, has_ended, new_future
 
 _INLINE = 2**12  # process 0 fetches all the senders' keys in one request, so they stay short
 _PART = 2**23  # the service limits the size of a value
@@ -75,7 +74,7 @@ class Keys:
 
     def watch(self, key: str) -> Future[bytes]:
         """The key's value, once it is set. The future starts running only when there is a thread for it."""
-        future: Future[bytes] = Future()
+        future: Future[bytes] = new_future()
         caller = threading.get_ident()
 
         def wait() -> None:
@@ -133,7 +132,7 @@ class Keys:
 
     def result(self, call: Future[Any]) -> Any:
         clock = self.clock()
-        while not concurrent.futures.wait([call], 0 if self.unreachable else self._interval).done:
+        while not has_ended(call, 0 if self.unreachable else self._interval):
             if self.unreachable or next(clock) > self._timeout:
                 raise self._lost(f"no answer came in {self._timeout:g} s")
         try:
@@ -197,7 +196,7 @@ class Heartbeat:
             if self not in Heartbeat._due:
                 return
             Heartbeat._due[self] = time.monotonic() + self._period
-            sending = self._sending = Future()
+            sending = self._sending = new_future()
         # Other groups' heartbeats must continue. This group's own calls report a failing service.
         with contextlib.suppress(Exception):
             if (state := pack(self._state())) != self._last:

@@ -6,35 +6,36 @@ import contextlib
 import functools
 import gc
 import mmap
-import os
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.options import Options
-from jaxckpt.runtime.workers import usable_cores
+from jaxckpt.runtime.host import free_address_space, usable_cores
+from jaxckpt.runtime.host import free_memory as free_memory
 
 _WINDOW = 512 * 2**20
 _SMALLEST_WINDOW = 2**16  # with less, a leaf would move a few elements at a time
 _FOR_EACH_COMPRESSOR = 96 * 2**20  # a chunk, its compressed form, and one being written
-_WHEN_UNKNOWN = 8 * 2**30
 XLA_ALIGNMENT = 64
 HUGE_PAGE = 2**21
 
 
 def memory_limit(options: Options) -> int:
     """The bytes that this process may use beyond the tree."""
-    return options.memory_limit or _default_limit(int(time.monotonic()))
+    if options.memory_limit:
+        return options.memory_limit
+    # Each thread also takes address space for its stack and its heap.
+    return max(min(_free_memory(int(time.monotonic())) // 2, free_address_space() // 4), 2**24)
 
 
 @functools.lru_cache(maxsize=1)
-def _default_limit(second: int) -> int:
+def _free_memory(second: int) -> int:
     """Looked up once a second at most, since a save asks several times while training waits."""
-    return max(free_memory() // 2, 2**24)
+    return free_memory()
 
 
 def window(options: Options) -> int:
@@ -91,44 +92,3 @@ def gc_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
-
-
-def free_memory(root: Path = Path("/")) -> int:
-    """What the host has free, or what the container has left if that is less."""
-    return min([_host_free(root), *_containers_free(root)])
-
-
-def _host_free(root: Path) -> int:
-    with contextlib.suppress(OSError, KeyError, ValueError):
-        return _table(root / "proc/meminfo")["MemAvailable:"] * 1024
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    return _WHEN_UNKNOWN
-
-
-def _containers_free(root: Path) -> list[int]:
-    """The room under each cgroup limit above this process. Inactive page cache counts as room."""
-    free = []
-    with contextlib.suppress(OSError, ValueError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers:
-                mount, limit, used, cache = "", "memory.max", "memory.current", "inactive_file"
-            elif "memory" in controllers.split(","):
-                mount, limit, used = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
-                cache = "total_inactive_file"
-            else:
-                continue
-            inner = Path(group.lstrip("/"))
-            for level in (inner, *inner.parents):
-                folder = root / "sys/fs/cgroup" / mount / level
-                with contextlib.suppress(OSError, ValueError):  # without a limit, the file says "max"
-                    room = int((folder / limit).read_text())
-                    if room < 2**62:
-                        room -= int((folder / used).read_text())
-                        free.append(max(room + _table(folder / "memory.stat").get(cache, 0), 0))
-    return free
-
-
-def _table(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

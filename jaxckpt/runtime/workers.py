@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 from jaxckpt.options import Options
+from jaxckpt.runtime.host import usable_cores as usable_cores
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -18,9 +18,25 @@ REQUESTS = 32  # small, blocking reads in flight at once
 _IDLE_SECONDS = 1.0
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+class _Condition(threading.Condition):
+    """Its lock is entered directly. The usual one runs Python in between, where Ctrl-C leaves it locked."""
+
+    __enter__ = property(lambda self: self._lock.__enter__)
+    __exit__ = property(lambda self: self._lock.__exit__)
+
+
+def new_future() -> Future[Any]:
+    """A future that the main thread may be interrupted in waiting for."""
+    future: Future[Any] = Future()
+    future._condition = _Condition()
+    return future
+
+
+def has_ended(future: Future[Any], timeout: float | None) -> bool:
+    """`concurrent.futures.wait`, which is not safe under Ctrl-C, for one future."""
+    with contextlib.suppress(TimeoutError, CancelledError):
+        future.exception(timeout)
+    return future.done()
 
 
 class Workers:
@@ -39,7 +55,7 @@ class Workers:
         self._closed = False
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
-        future: Future[T] = Future()
+        future: Future[T] = new_future()
         with self._lock:
             if not self._closed and len(self._threads) < min(self._unfinished + 1, self._count):
                 with contextlib.suppress(RuntimeError):  # no more threads can be started

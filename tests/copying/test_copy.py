@@ -20,12 +20,12 @@ from jaxckpt import (
     CorruptCheckpointError,
     Options,
     UnsupportedTypeError,
-    events,
 )
 from jaxckpt.cli.main import main
 from jaxckpt.format import layout
 from jaxckpt.format.chunks import crc32c
 from jaxckpt.manager import directory
+from jaxckpt.reporting import events
 from jaxckpt.storage.locate import open_store
 from tests.manager.runs import PATIENCE, fill, flip_a_bit, snapshot, tree, value
 
