@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 import jaxckpt
+from jaxckpt.converting import to_safetensors
 from tests.rig import mesh_of, on, ramp
+from tests.sources.test_remote import upload
 from tests.strategies import Colour
 
 
@@ -124,3 +126,19 @@ def test_ml_dtypes_is_imported_only_once_a_dtype_is_needed(tmp_path, script):
     tree = {"w": jnp.ones(3, jnp.bfloat16), "q": jnp.ones(2, jnp.int4)}
     jaxckpt.save(tmp_path, tree, options=jaxckpt.Options(pack_below=0))
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("kind", ["plain", "unpacked", "zstd", "orbax", "safetensors", "shards", "npz"])
+def test_stored_bytes_is_the_size_of_the_files(tmp_path, s3, monkeypatch, kind):
+    tree, path = {"a": {"w": ramp(2**19)}, "b": jnp.ones(3, jnp.bfloat16)}, tmp_path / "c"
+    options = {"plain": {}, "unpacked": {"pack_below": 0}, "zstd": {"compression": "zstd"}}
+    if kind in options:
+        jaxckpt.save(path, tree, files={"é/f": "text"}, options=jaxckpt.Options(**options[kind]))
+    elif kind == "npz":
+        np.savez_compressed(path := tmp_path / "c.npz", w=ramp(999))
+    else:
+        monkeypatch.setattr(to_safetensors, "FILE_BYTES", 99 if kind == "shards" else 2**30)
+        jaxckpt.export(path, tree, format="orbax" if kind == "orbax" else "safetensors")
+    upload(tmp_path, s3.url)
+    size = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    assert [jaxckpt.inspect(at).stored_bytes for at in (path, f"{s3.url}/{path.name}")] == [size, size]

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxckpt.format import limits, zarr_metadata
 from jaxckpt.format.compression import Codec
-from jaxckpt.format.dtypes import FLOATS, dtype_name, dtype_named, itemsize_named
+from jaxckpt.format.dtypes import EXTENDED, FLOATS, dtype_name, dtype_named, itemsize_named
 from jaxckpt.format.limits import field, shown
 
 Shape = tuple[int, ...]
@@ -115,7 +115,8 @@ class ArrayRecord(NamedTuple):
         return math.prod(self.chunk_shape) * (itemsize_named(self.dtype) or 0)
 
     def zarr_document(self, codec: Codec | None) -> bytes:
-        return zarr_metadata.array_document(self.shape, self.info.dtype, self.chunk_shape, codec)
+        dtype = self.dtype if self.dtype in EXTENDED else self.info.dtype
+        return zarr_metadata.array_document(self.shape, dtype, self.chunk_shape, codec)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -93,7 +93,7 @@ def documents(arrays: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]
 @functools.lru_cache(maxsize=1024)
 def array_document(
     shape: tuple[int, ...],
-    dtype: np.dtype[Any],
+    dtype: np.dtype[Any] | str,  # one of ml_dtypes' types may be given by its name
     chunk_shape: tuple[int, ...],
     codec: compression.Codec | None,
 ) -> bytes:
@@ -115,10 +115,10 @@ def array_document(
     return json.dumps(document).encode()
 
 
-def _data_type(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+def _data_type(dtype: np.dtype[Any] | str) -> tuple[Any, Any]:
     """Zarr's `data_type` and `fill_value`. Every chunk is written, so the fill value is never read."""
-    name = dtype_name(dtype)
-    if name in EXTENDED:
+    name = dtype if isinstance(dtype, str) else dtype_name(dtype)
+    if isinstance(dtype, str) or name in EXTENDED:
         return name, 1.0 if name == "float8_e8m0fnu" else 0  # that type has no zero
     if dtype.kind in "US":
         name = "fixed_length_utf32" if dtype.kind == "U" else "null_terminated_bytes"

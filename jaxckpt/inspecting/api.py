@@ -44,6 +44,7 @@ def summarize(source: Source, collective: bool = True) -> Checkpoint:
         leaves={leaf.path: _leaf_info(leaf, arrays) for leaf in leaves(source.root)},
         metadata=source.metadata,
         nbytes=sum([info.nbytes for info in arrays]),
+        stored_bytes=source.stored_bytes(),
         files={name: file.where for name, file in source.files.items() if file.where},
     )
     vars(checkpoint)["_abstract"] = _Abstract(source.root, arrays, source.url, collective)

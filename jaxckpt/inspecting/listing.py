@@ -80,6 +80,8 @@ class Checkpoint:
         leaves: Each leaf by its path.
         metadata: What was saved as `metadata`, or None.
         nbytes: The bytes of all its arrays before compression. A tied variable counts once.
+        stored_bytes: The size of its files, apart from a step's metrics. For a subtree it is that of the
+            whole checkpoint. None for an Orbax folder on storage that cannot be listed.
         files: The path or URL of each file that was saved in `files`, by its name.
     """
 
@@ -88,6 +90,7 @@ class Checkpoint:
     leaves: Mapping[str, LeafInfo]
     metadata: Any
     nbytes: int
+    stored_bytes: int | None = None
     files: Mapping[str, str] = field(default_factory=dict)
 
     def abstract(self) -> Any:

@@ -106,6 +106,8 @@ class Source:
     check_current: Callable[[], None] = unchecked
     # One line for each fault that reading all of the arrays would not find.
     file_faults: Callable[[], list[str]] = list
+    # The size of the checkpoint's files, or None where finding them would take a listing that is refused.
+    stored_bytes: Callable[[], int | None] = lambda: None
 
     @functools.cached_property
     def arrays(self) -> Sequence[ArrayInfo]:
@@ -122,7 +124,7 @@ class Source:
         return self.format == "jaxckpt"
 
     def reader(self) -> Reader:
-        return _CurrentReader(self.start_reader(), self.check_current)
+        return _CurrentReader(self.start_reader(), self.check_current, self.format != "jaxckpt")
 
     def still_current(self) -> contextlib.AbstractContextManager[None]:
         return still_current(self.check_current)
@@ -146,17 +148,26 @@ def still_current(check_current: Callable[[], None]) -> Iterator[None]:
 class _CurrentReader:
     reader: Reader
     check_current: Callable[[], None]
+    # Our own files are never reused by a later save, so an overwrite makes a read fail. In other formats it
+    # succeeds, with the new values.
+    reuses_names: bool
+    unfinished: set[object] = field(default_factory=set)
 
     def fill(self, fills: Sequence[Fill]) -> Pending[None]:
-        return Later(functools.partial(self._wait, self.reader.fill(fills)))
+        self.unfinished.add(token := object())
+        return Later(functools.partial(self._wait, self.reader.fill(fills), token))
 
     def close(self) -> None:
         self.reader.close()
 
-    def _wait(self, reads: Pending[None]) -> None:
+    def _wait(self, reads: Pending[None], token: object) -> None:
         try:
             with still_current(self.check_current):
                 reads.result()
         except CorruptCheckpointError:
             self.check_current = unchecked  # once damage is certain, more faults need not each ask again
             raise
+        finally:
+            self.unfinished.discard(token)
+        if self.reuses_names and not self.unfinished:  # one check covers all the reads before it
+            self.check_current()

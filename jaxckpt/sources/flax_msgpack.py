@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import limits
@@ -14,8 +13,10 @@ from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.options import Options
 from jaxckpt.sources.flax_headers import Headers
 from jaxckpt.sources.locations import Extent
+from jaxckpt.sources.raw import Scanned
 from jaxckpt.sources.untrusted import (
     Malformed,
+    Unread,
     brief,
     check_count,
     check_depth,
@@ -65,12 +66,6 @@ _IMMEDIATE: dict[int, tuple[str, Any]] = {
     0xC2: ("value", False),
     0xC3: ("value", True),
 }
-
-
-class Scanned(NamedTuple):
-    root: Node
-    arrays: Sequence[ArrayInfo]
-    extents: Sequence[Sequence[Extent]]
 
 
 def scan_flax(store: Store, options: Options, key: str = "") -> Scanned:
@@ -199,7 +194,7 @@ class _Scan:
         name = name.decode() if isinstance(name, bytes) else expect(name, str, f"the dtype of {what}")
         dtype = dtype_named(name.replace("datetime64", "<M8").replace("timedelta64", "<m8"))
         if dtype is None:
-            raise Malformed(f"gives {what} the dtype {brief(name)}, which jaxckpt does not read")
+            raise Unread(f"gives {what} the dtype {brief(name)}")
         info = ArrayInfo(checked_shape(shape, dtype, what), dtype, "scalar" if scalar else "numpy")
         if self._token() not in (("bytes", info.nbytes), ("text", info.nbytes)):
             raise Malformed(f"does not give {what} the {info.nbytes:,} bytes that its shape needs")

@@ -17,8 +17,17 @@ from jaxckpt.options import Options
 from jaxckpt.reporting import events
 from jaxckpt.reporting.text import printable, some
 from jaxckpt.runtime.workers import Workers
-from jaxckpt.sources.names import OPENED_BY_PATH, PICKLES, UNREAD_WEIGHTS, folder_format, safetensors_entries
-from jaxckpt.sources.untrusted import NEVER_OPENED, expect, inside, parsing, read_object
+from jaxckpt.sources.names import (
+    FLAX_USUAL,
+    OPENED_BY_PATH,
+    PICKLES,
+    UNREAD_WEIGHTS,
+    folder_format,
+    is_index,
+    safetensors_entries,
+)
+from jaxckpt.sources.sharded import read_index, same_series
+from jaxckpt.sources.untrusted import NEVER_OPENED
 from jaxckpt.storage.locate import open_store
 
 _URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*?))?/*", re.I | re.S)
@@ -56,12 +65,9 @@ def download(place: HubPath, options: Options) -> str:
             attempt = attempt_of(Path(repo.folder, files[0]).read_bytes())
             data = _joined(folder, layout.data_folder(attempt or "") + "/")
             repo.fetch([name for name in names if name.startswith(data)])
-        elif last.lower().endswith(".index.json"):
-            with parsing(store := open_store(repo.folder, options), entry):
-                shards = expect((read_object(store, entry) or {}).get("weight_map"), dict, "weight_map")
-                wanted = {
-                    _joined(folder, inside(expect(file, str, "a file's name"))) for file in shards.values()
-                }
+        elif is_index(last):
+            shards = set(read_index(open_store(repo.folder, options), entry).values())
+            wanted = {_joined(folder, file) for file in shards | same_series(shards)}
             repo.fetch(sorted(wanted.intersection(names)))
     return os.path.join(repo.folder, entry, place.path[len(at) :].lstrip("/"))
 
@@ -77,6 +83,7 @@ def _checkpoint_in(place: HubPath, folder: str, names: Sequence[str]) -> tuple[s
     entries = safetensors_entries(top)
     if found == "orbax" and not entries:
         return folder, [prefix + name for name in below if not name.lower().endswith(_OTHER_WEIGHTS)]
+    entries = entries or [name for name in FLAX_USUAL if name in top][:1]
     entries = entries or [name for name in top if name.lower().endswith(OPENED_BY_PATH)]
     if len(entries) == 1:
         return prefix + entries[0], [prefix + entries[0]]

@@ -12,6 +12,9 @@ ORBAX_TREE = "_METADATA"
 ORBAX_SUCCESS = "commit_success.txt"
 ORBAX_AGGREGATE = "checkpoint"
 SAFETENSORS_USUAL = ("model.safetensors", "model.safetensors.index.json")
+FLAX_USUAL = ("flax_model.msgpack", "flax_model.msgpack.index.json")
+UNFINISHED = ".unfinished-conversion"  # lists the files of a conversion that has not ended
+READ = ("jaxckpt", "orbax", "safetensors", "flax", "npz")
 # Suffixes of files of weights.
 PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt")
 UNREAD_WEIGHTS = (*PICKLES, ".h5", ".gguf", ".eqx")
@@ -28,6 +31,7 @@ _WEIGHTS = {
     "HDF5": r".*\.(h5|hdf5)",
     "Keras": r".*\.keras",
     "GGUF": r".*\.gguf",
+    "ONNX": r".*\.onnx",
     "Equinox": r".*\.eqx",
     "TensorFlow": r".*\.data-[0-9]+-of-[0-9]+|saved_model\.pb",
 }
@@ -37,7 +41,8 @@ _SUFFIX = re.compile(
     re.IGNORECASE,
 )
 _STEP = re.compile(r"(?:[^./][^/]*_)?([0-9]{1,19})/?")
-_SHARD = re.compile(r".*-[0-9]+-of-[0-9]+\.safetensors", re.IGNORECASE)
+_SHARD = re.compile(r".*-[0-9]+-of-[0-9]+(\.\w+)?\.safetensors", re.IGNORECASE)
+_INDEX = re.compile(r".*\.index(\.\w+)?\.json", re.IGNORECASE | re.DOTALL)  # perhaps of a variant, as "fp16"
 
 
 def folder_format(names: Sequence[str]) -> str | None:
@@ -68,6 +73,24 @@ def format_of(names: Sequence[str]) -> str | None:
     return folder_format(names) or next(filter(None, loose), None)
 
 
+def children_of(names: Sequence[str]) -> dict[str, list[str]]:
+    """The names at the top of a listing that are not hidden, each with the names below it."""
+    children: dict[str, list[str]] = {}
+    for name in names:
+        child, slash, below = name.partition("/")
+        if not child.startswith("."):
+            children.setdefault(child + slash, []).extend([below] if below else [])
+    return children
+
+
+def is_run(names: Sequence[str]) -> bool:
+    """Whether a `Store.list(depth=2)` shows a step that our manager or Orbax's saved."""
+    return any(
+        step_of(child) is not None and folder_format(below) in ("jaxckpt", "orbax")
+        for child, below in children_of(names).items()
+    )
+
+
 def format_of_file(name: str) -> str | None:
     """The format of the weights that a file of this name holds, or is part of."""
     if name.startswith("._"):  # macOS keeps a file's attributes under such a name
@@ -95,15 +118,17 @@ def is_safetensors_shard(name: str) -> bool:
     return _SHARD.fullmatch(name) is not None
 
 
+def is_index(name: str) -> bool:
+    return _INDEX.fullmatch(name) is not None
+
+
 def safetensors_entries(names: Sequence[str]) -> list[str]:
-    """The files that could each stand for the folder: the usual name, else indexes, else unsplit files."""
-    files = [name for name in names if "/" not in name and not name.startswith(".")]
+    """The files that could each stand for the folder: the usual name, else indexes, else any but shards."""
+    files = [n for n in names if "/" not in n and n[:1] != "." and format_of_file(n) == "safetensors"]
     return (
         [name for name in SAFETENSORS_USUAL if name in files][:1]
         or [name for name in files if name.lower().endswith(".safetensors.index.json")]
-        or [
-            name for name in files if name.lower().endswith(".safetensors") and not is_safetensors_shard(name)
-        ]
+        or [name for name in files if not is_safetensors_shard(name)]
     )
 
 

@@ -26,12 +26,14 @@ from jaxckpt.sources.names import ORBAX_STEP, ORBAX_TREE
 from jaxckpt.sources.untrusted import (
     NEVER_OPENED,
     Malformed,
-    bad_file,
+    Unread,
     brief,
     check_count,
     check_paths,
     checked_shape,
+    other_format,
     parsing,
+    unread,
 )
 from jaxckpt.storage.base import Pending, Store
 
@@ -85,12 +87,16 @@ def _refuse_other_archive(store: Store, names: Sequence[str]) -> None:
         ("a Flax", (".msgpack",)),
     ):
         if any(file.endswith(signs) for file in files):
-            raise bad_file(
+            raise unread(
                 store, "", f"is a zip archive of {what} checkpoint", "Unpack it, and pass the folder."
             )
     if any(file.endswith(".pkl") for file in files):
-        raise bad_file(store, "", "is a zip archive with a pickle inside, as torch.save writes", NEVER_OPENED)
-    raise bad_file(
+        raise unread(
+            store, "", "is a zip archive with a pickle inside, as PyTorch's torch.save writes", NEVER_OPENED
+        )
+    if any(file.startswith("model.weights.") for file in files):
+        raise other_format(store, "", "Keras")
+    raise unread(
         store, "", f"is a zip archive, but not an .npz file: it holds {brief(others[0])}",
         "If there is a checkpoint in it, unpack it and pass that.",
     )  # fmt: skip
@@ -100,18 +106,16 @@ def _array(store: Store, entry: zipfile.ZipInfo, end: int, block: int) -> _Array
     member, head = zips.open_member(store, entry, end, block)
     name, file = brief(entry.filename), io.BytesIO(head)
     if (read_header := _HEADERS.get(np.lib.format.read_magic(file)[0])) is None:
-        raise Malformed(f"has {name} in a version of the .npy format that jaxckpt does not read")
+        raise Unread(f"has {name} in a later version of the .npy format")
     try:
         shape, fortran, stored = read_header(file)
     except (SyntaxError, tokenize.TokenError):
         raise Malformed(f"has a malformed header in {name}") from None
     if stored.hasobject:
-        raise bad_file(
-            store, "", f"has Python objects in {name}, which NumPy stores as a pickle", NEVER_OPENED
-        )
+        raise unread(store, "", f"has Python objects in {name}, which NumPy stores as a pickle", NEVER_OPENED)
     raw = stored.type is np.void and not stored.names and stored.itemsize in (1, 2)  # such as bfloat16
     if (dtype := stored if raw else dtype_named(dtype_name(stored) or "")) is None:
-        raise bad_file(
+        raise unread(
             store, "", f"gives {name} the dtype {brief(stored.str)}, which jaxckpt does not read",
             "Read it with numpy.load, and save its fields with jaxckpt.save.",
         )  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import heapq
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.sources.base import ReplacedError, Source, still_current
 from jaxckpt.sources.chunked import ChunkReader, StoredArray, best_read_whole
 from jaxckpt.sources.locations import Extent
-from jaxckpt.sources.own_files import file_faults
+from jaxckpt.sources.own_files import data_bytes, file_faults
 from jaxckpt.storage.base import Store, damaged
 from jaxckpt.storage.side_files import SideFile, checked_parts
 
@@ -35,8 +36,12 @@ def open_own(store: Store, options: Options) -> Source | None:
         if (store.size(layout.MANIFEST) or 0) > limits.MANIFEST_BYTES:
             raise unreadable(where, f"it is over the limit of {limits.MANIFEST_BYTES:,} bytes")
         data = store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES)
+    if data is None:
+        return None
     with gc_paused():
-        return None if data is None else own_source(store, options, decode_manifest(data, where))
+        manifest, size = decode_manifest(data, where), len(data)
+        source = own_source(store, options, manifest)
+    return dataclasses.replace(source, stored_bytes=lambda: size + data_bytes(manifest))
 
 
 def own_source(store: Store, options: Options, manifest: Manifest) -> Source:

@@ -17,6 +17,17 @@ from jaxckpt.storage.base import Store
 _LARGEST_DOCUMENT = 2**20
 
 
+def data_bytes(manifest: Manifest) -> int:
+    """The size of all the files in the attempt's folder, found without a request."""
+    arrays = [
+        (record.zarr, record.zarr_document(manifest.codec)) for record in manifest.arrays if record.zarr
+    ]
+    documents = [zarr_metadata.GROUP, *(content for _, content in zarr_metadata.documents(arrays))]
+    index = len(json.dumps(list(manifest.files))) if manifest.files else 0
+    chunks, files = int(manifest.chunks.length.sum(dtype="u8")), sum(f.size for f in manifest.files.values())
+    return chunks + sum(map(len, documents)) + index + files
+
+
 def file_faults(store: Store, manifest: Manifest, options: Options) -> list[str]:
     """One line for each overlong file and wrong `zarr.json`."""
     names, attempt = array_paths(manifest.root), manifest.attempt

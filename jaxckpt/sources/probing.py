@@ -1,4 +1,4 @@
-"""Wraps a remote store during format detection, which asks for many files that do not exist."""
+"""Wraps a store while another library's format is detected and opened, and notes its files' versions."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, StorageError
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import REQUESTS, concurrently
+from jaxckpt.sources.base import ReplacedError
 from jaxckpt.storage.base import Entry, Store
 
 T = TypeVar("T")
@@ -29,16 +30,44 @@ class ProbingStore:
         self._listed: dict[str, Mapping[str, Entry]] = {}
         self._heads: dict[str, tuple[bytes, bool]] = {}  # the start of a file, and whether that is all of it
         self._opening = not store.cheap_requests
+        self._watched: dict[str, tuple[Store, Entry]] = {}  # each file by its URL
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
 
-    def parent(self, folder: Store, name: str) -> ProbingStore:
+    def parent(self, name: str) -> ProbingStore:
         """The same for the folder above this store, which is its file `name`."""
-        above = ProbingStore(folder, None)
+        above = ProbingStore(self._store.above(), None)
         above._refuses_absent, above._refusals = self._refuses_absent, self._refusals
         above._heads = {name: self._heads[""]} if "" in self._heads else {}
+        above._watched = self._watched
         return above
+
+    def watch(self, keys: Sequence[str], options: Options) -> None:
+        """Note the versions of these files for `check_unchanged`. Call it before they are first read."""
+
+        def note(key: str) -> None:
+            optional = not key or (self._refuses_absent and not self._is_listed(key))
+            if (entry := self._ask(lambda: self._store.entry(key), optional)) is not None:
+                self._watched[self._store.where(key)] = self._store.child(key), entry
+
+        concurrently(note, keys, options)
+
+    def forget(self, key: str) -> None:
+        self._watched.pop(self._store.where(key), None)
+
+    def check_unchanged(self, options: Options) -> None:
+        if any(concurrently(lambda then: then[0].entry("") != then[1], [*self._watched.values()], options)):
+            raise ReplacedError(
+                f"{self._store.url} was overwritten or deleted while it was being read.",
+                remedy="Read it again.",
+            )
+
+    def watched_bytes(self) -> int:
+        return sum(entry.size or 0 for _, entry in self._watched.values())
+
+    def is_watched(self, key: str) -> bool:
+        return self._store.where(key) in self._watched
 
     def prefetch(self, keys: Sequence[str], options: Options) -> None:
         """Read these listed files at once, if they are small, since they will be asked for in turn."""
@@ -77,6 +106,8 @@ class ProbingStore:
         head, is_all = self._heads.get(key, (b"", False))
         if is_all:
             return len(head)
+        if watched := self._watched.get(self._store.where(key)):
+            return watched[1].size
         if (listed := self._is_listed(key)) is False:
             return None
         folder, _, name = key.rpartition("/")

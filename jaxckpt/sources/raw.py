@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import Node
@@ -14,16 +14,17 @@ from jaxckpt.sources.locations import Extent
 from jaxckpt.storage.base import Store
 
 
-def raw_source(
-    format: str,
-    store: Store,
-    options: Options,
-    root: Node,
-    arrays: Sequence[ArrayInfo],
-    extents: Sequence[Sequence[Extent]],
-    metadata: Any = None,
-) -> Source:
-    """`extents` has each array's bytes, back to back. They have been compared with their files' sizes."""
+class Scanned(NamedTuple):
+    """What the headers of a file say. The extents have been compared with its size."""
+
+    root: Node
+    arrays: Sequence[ArrayInfo]
+    extents: Sequence[Sequence[Extent]]  # each array's bytes, back to back
+    metadata: Mapping[str, str] = {}
+
+
+def raw_source(format: str, store: Store, options: Options, scanned: Scanned) -> Source:
+    root, arrays, extents, metadata = scanned
     return Source(
         format=format,
         store=store,
@@ -31,7 +32,7 @@ def raw_source(
         root=root,
         records=arrays,
         start_reader=lambda: ChunkReader(store, options, lambda i: raw_array(arrays[i], extents[i])),
-        metadata=metadata,
+        metadata=metadata or None,
     )
 
 

@@ -1,30 +1,26 @@
-"""Opens a safetensors file, or the several files that an index lists, as one flat dict."""
+"""Reads the header of a safetensors file, which describes one flat dict."""
 
 from __future__ import annotations
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.dtypes import dtype_named
 from jaxckpt.format.nodes import ArrayRef, Branch
-from jaxckpt.options import Options
-from jaxckpt.runtime.workers import concurrently
-from jaxckpt.sources.base import Source
 from jaxckpt.sources.locations import Extent
 from jaxckpt.sources.probing import FIRST_READ
-from jaxckpt.sources.raw import raw_source
+from jaxckpt.sources.raw import Scanned
 from jaxckpt.sources.untrusted import (
     Malformed,
+    Unread,
     bad_file,
     brief,
     check_count,
     check_paths,
     checked_shape,
     expect,
-    inside,
     parsing,
-    read_object,
     truncated,
 )
 from jaxckpt.storage.base import Store
@@ -39,40 +35,7 @@ DTYPES = {
 }  # fmt: skip
 
 
-class _Header(NamedTuple):
-    tensors: dict[str, tuple[ArrayInfo, Extent]]
-    metadata: dict[str, Any]
-
-
-def open_safetensors(store: Store, key: str, options: Options) -> Source:
-    """The tensors of the file or index at `key`."""
-    tensors, metadata = (
-        _indexed(store, key, options) if key.lower().endswith(".json") else _header(store, key)
-    )
-    root = Branch("dict", tuple(tensors), tuple(map(ArrayRef, range(len(tensors)))))
-    with parsing(store, key):
-        check_paths(root)
-    arrays = [info for info, _ in tensors.values()]
-    extents = [[extent] for _, extent in tensors.values()]
-    return raw_source("safetensors", store, options, root, arrays, extents, metadata or None)
-
-
-def _indexed(store: Store, key: str, options: Options) -> _Header:
-    with parsing(store, key):
-        files = expect((read_object(store, key) or {}).get("weight_map"), dict, "weight_map")
-        check_count(len(files))
-        names = sorted({inside(expect(file, str, "a file's name")) for file in files.values()})
-        headers = dict(zip(names, concurrently(lambda name: _header(store, name), names, options)))
-        for name, file in files.items():
-            if name not in headers[file].tensors:
-                raise Malformed(f"puts {brief(name)} in {file}, which does not hold it")
-    return _Header(
-        {name: headers[file].tensors[name] for name, file in files.items()},
-        {name: value for header in headers.values() for name, value in header.metadata.items()},
-    )
-
-
-def _header(store: Store, key: str) -> _Header:
+def scan_safetensors(store: Store, key: str) -> Scanned:
     head = store.read(key, 0, FIRST_READ)
     if head is None or (size := store.size(key)) is None:
         raise bad_file(store, key, "is missing, as after an interrupted download")
@@ -101,14 +64,17 @@ def _header(store: Store, key: str) -> _Header:
             raise truncated(size, end)
         if end < size:
             raise Malformed(f"has {size - end:,} bytes after its last tensor")
-    return _Header(tensors, metadata)
+        root = Branch("dict", tuple(tensors), tuple(map(ArrayRef, range(len(tensors)))))
+        check_paths(root)
+    arrays, extents = [info for info, _ in tensors.values()], [[extent] for _, extent in tensors.values()]
+    return Scanned(root, arrays, extents, metadata)
 
 
 def _tensor(name: str, entry: Any, key: str, data: int) -> tuple[ArrayInfo, Extent]:
     code = expect(expect(entry, dict, name).get("dtype"), str, f"the dtype of {name}")
     dtype = dtype_named(DTYPES.get(code, ""))
     if dtype is None:
-        raise Malformed(f"gives {name} the dtype {brief(code)}, which jaxckpt does not read")
+        raise Unread(f"gives {name} the dtype {brief(code)}")
     info = ArrayInfo(checked_shape(entry.get("shape"), dtype, name), dtype)
     start, stop = [expect(n, int, f"an offset of {name}") for n in entry["data_offsets"]]
     if stop - start != info.nbytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import os
 import struct
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ import numpy as np
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
 from jaxckpt.format import limits
 from jaxckpt.format.nodes import Branch, Node, Value
+from jaxckpt.sources.names import READ, format_of_file
 from jaxckpt.storage.base import Store
 
 T = TypeVar("T")
@@ -26,24 +28,29 @@ NEVER_OPENED = (
     "jaxckpt never opens pickles, because that can run any code. If you trust the file, load it with the "
     "library that wrote it, and save the result with jaxckpt.save or as safetensors."
 )
+FORMATS_READ = "jaxckpt reads its own checkpoints, Orbax's, Flax msgpack, safetensors and .npz files."
+_RESAVE = "Load it with the library that wrote it, and save the result with jaxckpt.save or as safetensors."
 _EQUINOX = (
     "Read it with numpy.load or eqx.tree_deserialise_leaves, and save the result with jaxckpt.save or as "
     "safetensors."
 )
-_WRONG_FILES = {
+_STAND_INS = {
     "empty": ("is empty, as after an interrupted download", AGAIN),
     "lfs": ("is a Git LFS pointer, not the data", "Run `git lfs pull` in its repository."),
-    "pickle": ("is a pickle", NEVER_OPENED),
-    "npy": (
-        "is not in a known format, but in NumPy's .npy format, as one array or an Equinox .eqx file is",
-        _EQUINOX,
-    ),
     "html": ("is a web page, probably an error or a login page saved in place of the data", AGAIN),
 }
 
 
+class UnreadFormatError(CorruptCheckpointError):
+    """The file is of a kind that jaxckpt does not read. Nothing says that it is damaged."""
+
+
 class Malformed(Exception):
     """What is wrong with a file, reading like "is truncated". `parsing` adds the file and the remedy."""
+
+
+class Unread(Malformed):
+    """A feature of a file that jaxckpt does not read, reading like "gives w the dtype F4"."""
 
 
 def file_kind(head: bytes) -> str | None:
@@ -67,7 +74,11 @@ def file_kind(head: bytes) -> str | None:
         return "json"
     if head.startswith(b"\x93NUMPY"):
         return "npy"
-    if head.startswith((b"\x89HDF", b"\x89PNG")):
+    if head.startswith(b"\x89HDF"):
+        return "HDF5"
+    if head.startswith(b"GGUF"):
+        return "GGUF"
+    if head.startswith(b"\x89PNG"):
         return None
     # A map, a list, or one of Flax's arrays.
     if 0x80 <= head[0] <= 0x9F or 0xDC <= head[0] <= 0xDF or head[0] in (0xC7, 0xC8, 0xC9, 0xD7, 0xD8):
@@ -76,13 +87,30 @@ def file_kind(head: bytes) -> str | None:
 
 
 def refuse_wrong_file(store: Store, key: str, head: bytes) -> None:
-    """Raise if the file is a known stand-in for a checkpoint, such as a Git LFS pointer or a login page."""
-    kind = file_kind(head)
-    # Its leaves often follow a line of JSON.
-    if kind in ("npy", "json", None) and store.where(key).lower().endswith(".eqx"):
-        raise bad_file(store, key, "is an Equinox .eqx file, whose leaves have no names", _EQUINOX)
-    if cause := _WRONG_FILES.get(kind or ""):
+    """Raise if the file is a stand-in, such as a Git LFS pointer, or is in a format that is not read."""
+    kind, named = file_kind(head), format_of_file(os.path.basename(store.where(key)))
+    if cause := _STAND_INS.get(kind or ""):
         raise bad_file(store, key, *cause)
+    if kind in ("npy", "json", None) and named == "Equinox":  # its leaves often follow a line of JSON
+        raise unread(store, key, "is an Equinox .eqx file, whose leaves have no names", _EQUINOX)
+    if kind == "pickle":
+        raise unread(store, key, f"is a pickle{', as PyTorch writes' * (named == 'PyTorch')}", NEVER_OPENED)
+    if kind == "npy":
+        problem = (
+            "is not in a known format, but in NumPy's .npy format, as one array or an Equinox .eqx file is"
+        )
+        raise unread(store, key, problem, _EQUINOX)
+    if kind in ("HDF5", "GGUF") or (kind is None and named not in (None, *READ)):
+        raise other_format(store, key, kind or named or "")
+
+
+def other_format(store: Store, key: str, format: str) -> UnreadFormatError:
+    remedy = NEVER_OPENED if format == "PyTorch" else _RESAVE
+    return unread(store, key, f"is in the {format} format, which jaxckpt does not read", remedy)
+
+
+def unread(store: Store, key: str, problem: str, remedy: str) -> UnreadFormatError:
+    return UnreadFormatError(f"{store.where(key)} {problem}.", remedy=remedy, file=store.where(key))
 
 
 def bad_file(store: Store, key: str, problem: str, remedy: str = AGAIN) -> CorruptCheckpointError:
@@ -97,6 +125,8 @@ def parsing(store: Store, key: str) -> Iterator[None]:
         yield
     except CheckpointError:
         raise
+    except Unread as error:
+        raise unread(store, key, f"{error}, which jaxckpt does not read", _RESAVE) from None
     except Malformed as error:
         problem = str(error)
     except (

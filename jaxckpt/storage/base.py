@@ -218,7 +218,7 @@ def damaged(store: Store, key: str, leaf: str, problem: str) -> CorruptCheckpoin
     return CorruptCheckpointError(
         f"Leaf {leaf} is damaged: {store.where(key)} {problem}.",
         remedy="Copy the checkpoint again from its origin, or use an earlier one. "
-        "`jaxckpt verify` lists all the damage, and jaxckpt.convert or a load with select= gets the rest.",
+        "`jaxckpt verify` lists all the damage. With select=, jaxckpt.convert or a load gets the rest.",
         leaf=leaf,
         file=store.where(key),
     )

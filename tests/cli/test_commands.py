@@ -145,7 +145,7 @@ def test_advice_is_for_a_shell(cli):
     fill("run", [1, 2])
     assert cli("diff", "run", "run/1").err.endswith("run/2.\n")
     flip_a_bit("run/1")
-    assert "`jaxckpt convert --select` copies" in cli("convert", "run/1", "out").err
+    assert "With --select, `jaxckpt convert` or a load" in cli("convert", "run/1", "out").err
 
 
 def test_verify_says_when_there_are_no_checksums(cli):

@@ -1,10 +1,14 @@
 """Formats are told by content, and a path that is no checkpoint gets its cause."""
 
+import itertools
 import pickle
+import re
+import shutil
 import subprocess
 import sys
 import zipfile
 
+import h5py
 import numpy as np
 import pytest
 from flax import serialization
@@ -80,7 +84,7 @@ def test_a_run_directory_lists_its_committed_steps(tmp_path):
     for step in (100, 20):
         jaxckpt.save(tmp_path / str(step), TREE)
     (tmp_path / "300" / f"data-{'0' * 24}").mkdir(parents=True)
-    with pytest.raises(CheckpointNotFoundError, match=r"(?s)run directory.*steps are 20, 100\..*100 or use"):
+    with pytest.raises(CheckpointNotFoundError, match=r"(?s)run directory.*steps are 20, 100\..*100\. In Py"):
         opened(tmp_path)
 
 
@@ -188,6 +192,44 @@ def test_a_pickle_is_named_and_never_opened(protocol, tmp_path):
         with pytest.raises(CorruptCheckpointError, match="never opens pickles"):
             opened(given)
     assert not (tmp_path / "sprung").exists()
+
+
+def unread_files(folder):
+    with h5py.File(folder / "tf_model.h5", "w") as file:
+        file["w"] = TREE["w"]
+    with zipfile.ZipFile(folder / "net.keras", "w") as archive:
+        archive.writestr("config.json", "{}")
+        archive.write(folder / "tf_model.h5", "model.weights.h5")
+    with zipfile.ZipFile(folder / "pytorch_model-00001-of-00001.bin", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({}))
+    index = '{"weight_map": {"w": "pytorch_model-00001-of-00001.bin"}}'
+    (folder / "pytorch_model.bin.index.json").write_text(index)
+    (folder / "net.gguf").write_bytes(b"GGUF\3\0\0\0" + bytes(16))
+    (folder / "net.onnx").write_bytes(b"\x08\x09\x12\x07pytorch")
+    (folder / "step_100").mkdir()
+    (folder / "step_100/.metadata").write_bytes(pickle.dumps({}))
+    shutil.copy(folder / "pytorch_model-00001-of-00001.bin", folder / "step_100/__0_0.distcp")
+    return {
+        "tf_model.h5": "HDF5", "net.keras": "Keras", "pytorch_model-00001-of-00001.bin": "PyTorch",
+        "pytorch_model.bin.index.json": "PyTorch", "net.gguf": "GGUF", "net.onnx": "ONNX", "step_100": "DCP",
+    }  # fmt: skip
+
+
+def test_a_format_that_is_not_read_is_named_and_not_called_damaged(tmp_path_factory, tmp_path):
+    for name, format in unread_files(tmp_path).items():
+        alone = tmp_path_factory.mktemp("alone")
+        (shutil.copytree if (tmp_path / name).is_dir() else shutil.copy)(tmp_path / name, alone / name)
+        for path, read in itertools.product((tmp_path / name, alone), (jaxckpt.load, jaxckpt.verify)):
+            with pytest.raises(CorruptCheckpointError, match=format) as caught:
+                read(path)
+            assert not re.search("damaged|unfinished|download", str(caught.value))
+
+
+def test_an_export_beside_the_steps_does_not_hide_their_run(tmp_path):
+    jaxckpt.save(tmp_path / "1", TREE)
+    jaxckpt.convert(tmp_path / "1", tmp_path / "model.safetensors", format="safetensors")
+    with pytest.raises(CheckpointNotFoundError, match="run directory"):
+        opened(tmp_path)
 
 
 def test_an_unknown_file_lists_the_formats(tmp_path):

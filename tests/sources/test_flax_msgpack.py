@@ -1,5 +1,7 @@
 """Flax msgpack files, with the real library as the writer."""
 
+import json
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -124,3 +126,17 @@ def test_an_array_kept_outside_the_file_is_not_taken_for_text(file):
     file.write_bytes(msgpack.packb({"w": "//GDAPlaceholder:params/w"}))
     with pytest.raises(UnsupportedTypeError, match="'params/w' outside the file"):
         opened(file)
+
+
+def test_shards_load_as_one_tree(tmp_path):
+    tree = {"net": {"a": np.ones(2, np.float32), "b": {"c": np.arange(3)}}, "step": 3}
+    one, two = "flax_model-00001-of-00002.msgpack", "flax_model-00002-of-00002.msgpack"
+    (tmp_path / one).write_bytes(serialization.to_bytes({"net": {"a": tree["net"]["a"]}}))
+    (tmp_path / two).write_bytes(serialization.to_bytes({"net": {"b": tree["net"]["b"]}, "step": 3}))
+    index = tmp_path / "flax_model.msgpack.index.json"
+    index.write_text(json.dumps({"weight_map": {"net/a": one, "net/b/c": two}}))
+    for path in (index, tmp_path):
+        np.testing.assert_equal(jaxckpt.load(path), tree)
+    (tmp_path / two).unlink()
+    with pytest.raises(CorruptCheckpointError, match=f"{two} is missing"):
+        jaxckpt.load(index)

@@ -85,7 +85,7 @@ def test_the_other_compressions_load(use_zarr3, state, tmp_path):
     for spec in (types.NoCompression(), types.BloscCompression()):
         handler = BasePyTreeCheckpointHandler(use_zarr3=use_zarr3, compression_spec=spec)
         path = save(tmp_path / spec.algorithm, tree, use_zarr3=use_zarr3, handler_impl=handler)
-        assert opened(path).stored[0].codec == (None if spec.algorithm == "none" else "blosc")
+        assert opened(path).chunking(0)[1] == (spec.algorithm != "none")  # which is read whole
         assert_same(read_all(path), tree)
 
 

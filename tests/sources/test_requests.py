@@ -168,13 +168,14 @@ def test_opening_reads_each_small_file_once(s3, tmp_path):
     for name in ("0.6.4_mgr/3", "0.5.3_agg", "split/model.safetensors.index.json", "split", "flax"):
         s3.proxy.requests.clear()
         opened(f"{s3.url}/{name}")
-        paths = [request.path for request in s3.proxy.requests]
+        # A file's version is asked for with its first byte.
+        paths = [request.path for request in s3.proxy.requests if request.received != 1]
         assert sorted(paths) == sorted(set(paths)), name
 
 
 def test_an_orbax_steps_metadata_takes_few_round_trips(s3):
     upload(SAMPLES / "0.6.4_mgr/3", s3.url)
-    assert_round_trips(s3.proxy, lambda: opened(s3.url), most=7)
+    assert_round_trips(s3.proxy, lambda: opened(s3.url), most=8)
 
 
 def test_a_presigned_url_loads_from_minio(s3, tmp_path, monkeypatch):

@@ -117,10 +117,37 @@ def test_a_false_header_is_refused(header, cause, tmp_path):
         opened(tmp_path / "file")
 
 
-def test_damage_lists_the_leaves_of_a_file_that_shrank_after_it_was_opened(tmp_path):
+def test_a_file_that_shrank_after_it_was_opened_is_not_called_damaged(tmp_path):
     save_file({"a": np.ones(4), "b": np.ones(4)}, tmp_path / "file")
     source = opened(tmp_path / "file")
     assert not source.checksummed and find_faults(source, jaxckpt.Options()) == []
     (tmp_path / "file").write_bytes((tmp_path / "file").read_bytes()[:-1])
-    (fault,) = find_faults(source, jaxckpt.Options())
-    assert "Leaf b " in fault
+    with pytest.raises(jaxckpt.StorageError, match="overwritten"):
+        find_faults(source, jaxckpt.Options())
+
+
+def write_shards(folder, index, shards, weight_map):
+    for name, tensors in shards.items():
+        save_file({key: np.array(value) for key, value in tensors.items()}, folder / name)
+    (folder / index).write_text(json.dumps({"weight_map": weight_map}))
+
+
+def test_what_the_index_omits_is_loaded_and_it_decides_between_two_of_a_name(tmp_path):
+    one, two, three = (f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3))
+    shards = {one: {"a": 1, "b": -1}, two: {"a": -1, "b": 2, "extra": 3}, three: {"draft": 4}}
+    write_shards(tmp_path, "model.safetensors.index.json", shards, {"b": two, "a": one})
+    assert list(jaxckpt.load(tmp_path).items()) == [("b", 2), ("a", 1), ("extra", 3), ("draft", 4)]
+    write_shards(tmp_path, "model.safetensors.index.json", shards, {"extra": two, "a": one})
+    with pytest.raises(CorruptCheckpointError, match="does not say whether 'b' is in"):
+        jaxckpt.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.fp16-0000{}-of-00002", "model-0000{}-of-00002.fp16"])
+def test_a_variant_loads_by_its_index_or_its_folder(tmp_path, name):
+    one, two = (name.format(n) + ".safetensors" for n in (1, 2))
+    index = "model.safetensors.index.fp16.json"
+    write_shards(tmp_path, index, {one: {"a": 1}, two: {"b": 2}}, {"a": one, "b": two})
+    assert jaxckpt.load(tmp_path) == jaxckpt.load(tmp_path / index) == {"a": 1, "b": 2}
+    save_file({"a": np.array(5)}, tmp_path / "diffusion_pytorch_model.safetensors")
+    with pytest.raises(jaxckpt.CheckpointNotFoundError, match="several"):
+        jaxckpt.load(tmp_path)

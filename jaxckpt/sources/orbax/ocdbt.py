@@ -18,7 +18,7 @@ from jaxckpt.format.chunks import crc32c
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.locations import Extent, Fault, InMemory, read_now
-from jaxckpt.sources.untrusted import Malformed, inside, parsing, read_whole
+from jaxckpt.sources.untrusted import Malformed, Unread, inside, parsing, read_whole
 from jaxckpt.storage.base import Store
 
 MANIFEST = "manifest.ocdbt"
@@ -140,7 +140,7 @@ class _Index:
         if crc32c(data[:-4]) != int.from_bytes(data[-4:], "little"):
             raise Malformed("fails its checksum")
         if data[12] != 0 or data[13] > 1:
-            raise Malformed("is in a version of OCDBT that this release does not read")
+            raise Unread("is in a later version of OCDBT")
         self._stored += len(data)
         self._body, self._at = data[14:-4], 0
         if data[13]:

@@ -17,13 +17,13 @@ from jaxckpt.plan.boxes import Shape
 from jaxckpt.reporting.text import some
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.chunked import best_read_whole
-from jaxckpt.sources.flax_msgpack import Scanned
 from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, is_orbax_temporary
 from jaxckpt.sources.orbax import ocdbt
 from jaxckpt.sources.orbax.backing import check_stored, has_many_tiny_chunks
 from jaxckpt.sources.orbax.reader import OrbaxReader
 from jaxckpt.sources.orbax.trees import StepArrays, read_array_item, read_references, read_tree
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
+from jaxckpt.sources.raw import Scanned
 from jaxckpt.sources.untrusted import (
     Malformed,
     brief,

@@ -18,14 +18,14 @@ from jaxckpt.plan.boxes import whole
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Fill
 from jaxckpt.sources.chunked import StoredArray
-from jaxckpt.sources.flax_msgpack import Scanned, is_reference, scan_flax
+from jaxckpt.sources.flax_msgpack import is_reference, scan_flax
 from jaxckpt.sources.locations import Extent, InMemory, Location, WholeFile, read_now, reporting_damage
 from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_TREE
 from jaxckpt.sources.orbax import ocdbt, references
 from jaxckpt.sources.orbax.reader import OrbaxReader
 from jaxckpt.sources.orbax.shardings import Shardings
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray, parse_array
-from jaxckpt.sources.raw import raw_array
+from jaxckpt.sources.raw import Scanned, raw_array
 from jaxckpt.sources.untrusted import (
     Malformed,
     brief,

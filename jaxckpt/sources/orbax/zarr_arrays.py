@@ -14,7 +14,7 @@ from jaxckpt.format.dtypes import EXTENDED, STANDARD, dtype_named
 from jaxckpt.plan.boxes import Shape, grid_shape
 from jaxckpt.sources.decoding import EXPANSION
 from jaxckpt.sources.locations import Location
-from jaxckpt.sources.untrusted import Malformed, brief, checked_shape, expect
+from jaxckpt.sources.untrusted import Malformed, Unread, brief, checked_shape, expect
 
 _FREE_ELEMENTS = 2**24  # a chunk may have this many, however few its array has
 _NUMPY_TYPE = re.compile(r"[<|][biufc][0-9]{1,2}")
@@ -64,7 +64,7 @@ def parse_array(
     _require(separator in (".", "/"), leaf, f"the key separator {brief(separator)}")
     dtype = dtype_named(name) if name in STANDARD or name in EXTENDED else None
     if dtype is None:
-        raise Malformed(f"gives {leaf} the dtype {brief(name)}, which jaxckpt does not read")
+        raise Unread(f"gives {leaf} the dtype {brief(name)}")
 
     shape = checked_shape(metadata["shape"], dtype, leaf)
     chunk = _tile(chunk, shape, dtype, leaf)
@@ -123,4 +123,4 @@ def _tile(tile: Any, shape: Shape, dtype: np.dtype[Any], leaf: str) -> Shape:
 
 def _require(holds: bool, leaf: str, feature: str) -> None:
     if not holds:
-        raise Malformed(f"stores {leaf} with {feature}, which jaxckpt does not read")
+        raise Unread(f"stores {leaf} with {feature}")
