@@ -5,6 +5,9 @@ import ml_dtypes
 import numpy as np
 from jax.sharding import AxisType
 
+import jaxckpt
+from tests.frozen import trees
+
 
 def bell(count, dtype):
     """Values that are spread as weights are, by arithmetic that no library's release can change."""
@@ -21,4 +24,14 @@ def tree():
         "diverged": np.array([1, np.nan, -np.inf], np.float32),
         "counts": np.arange(500, dtype=np.int64),
         "step": np.int32(7),
+    }
+
+
+def everything():
+    """Every kind of leaf that returns as itself. Its checkpoints also have `METADATA` and `FILES`."""
+    return {
+        "nodes": trees.nodes(),
+        "arrays": trees.arrays(),
+        "sharded": trees.sharded(),
+        "loader": jaxckpt.PerProcess({"row": 10, "seen": np.arange(3)}),
     }
