@@ -16,6 +16,8 @@ import numpy as np
 
 BLOCK = 1_048_576
 COLUMNS = {"file": "<u4", "offset": "<u8", "length": "<u4", "crc32c": "<u4"}
+FEATURES = {"blosc"}
+DECODERS = {None: bytes, "blosc": numcodecs.Blosc().decode, "zstd": numcodecs.Zstd().decode}
 
 
 def read_checkpoint(folder):
@@ -24,8 +26,8 @@ def read_checkpoint(folder):
     if google_crc32c.value(data[:-4]) != int.from_bytes(data[-4:], "little"):
         raise ValueError("The manifest is damaged.")
     manifest = msgpack.unpackb(data)
-    if manifest["format"] != "jaxckpt" or manifest["version"] != 1 or manifest["requires"]:
-        raise ValueError("This is not a plain jaxckpt checkpoint of version 1.")
+    if manifest["format"] != "jaxckpt" or manifest["version"] != 1 or set(manifest["requires"]) - FEATURES:
+        raise ValueError("This is not a jaxckpt checkpoint of version 1, or it needs a later reader.")
     arrays = list(read_arrays(Path(folder) / f"data-{manifest['attempt']}", manifest))
     found = list(leaves(manifest["tree"], []))
     paths, result = {path for path, _ in found}, {}
@@ -56,7 +58,7 @@ def read_arrays(folder, manifest):
             for start in range(0, length, BLOCK):
                 if google_crc32c.value(stored[start : start + BLOCK]) != next(checksums):
                     raise ValueError(f"{path} is damaged.")
-            raw = numcodecs.Zstd().decode(stored) if manifest.get("compression") else stored
+            raw = DECODERS[manifest.get("compression")](stored)
             part = array[(*[slice(i * n, (i + 1) * n) for i, n in zip(cell, chunk_shape)], ...)]
             part[...] = np.frombuffer(raw, dtype).reshape(chunk_shape)[(*map(slice, part.shape), ...)]
         yield array

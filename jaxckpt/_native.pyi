@@ -1,4 +1,4 @@
-"""The extension module built from native/. Only jaxckpt.storage uses it."""
+"""The extension module built from native/."""
 
 from collections.abc import Sequence
 from typing import Any, NewType, final
@@ -27,3 +27,12 @@ def block_crcs(data: Any, /) -> bytes:
 
 def has_nonfinite(data: Any, pattern: tuple[int, int, int] | None, /) -> bool:
     """As in jaxckpt.format.dtypes, but without the GIL."""
+
+def split(block: Any, planes: Any, width: int, gap: int, pattern: tuple[int, int, int] | None, /) -> bool:
+    """As `numpy_split` in jaxckpt.format.compression."""
+
+def join(planes: list[Any], block: Any, /) -> None:
+    """As `numpy_join` there."""
+
+def huffman(plane: Any, frame: Any, /) -> int:
+    """Put a zstd frame of `plane` in `frame`, and return its length. 0 leaves the plane to libzstd."""

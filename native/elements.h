@@ -1,4 +1,4 @@
-// Looks at the elements of arrays: finds those that are not finite.
+// Finds the elements of an array that are not finite, and splits elements into byte planes and back.
 #pragma once
 
 #include <stdbool.h>
@@ -12,8 +12,17 @@ struct nonfinite {
     uint64_t lowest, highest;  // one bit of each element
 };
 
-// For little-endian elements of `width` bytes: 1, 2, 4 or 8.
+// Every `width` below is the bytes of a little-endian element, and must pass this.
+static inline bool is_width(size_t width) { return width && !(8 % width); }
+
 struct nonfinite nonfinite_of(unsigned width, uint64_t mask, uint64_t value);
 
 // `data` starts at an element, and may have any alignment.
 bool any_nonfinite(const struct nonfinite *pattern, const uint8_t *data, size_t size);
+
+// Puts byte `b` of each of `count` elements in the plane at `planes + b * stride`, and says whether any matches.
+// The data is read once, so the answer is of the planes even if another thread is changing it.
+bool split_planes(const struct nonfinite *pattern, const uint8_t *data, size_t count, unsigned width,
+                  uint8_t *planes, size_t stride);
+
+void join_planes(const uint8_t *const *planes, size_t count, unsigned width, uint8_t *data);

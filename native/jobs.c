@@ -108,7 +108,7 @@ int parse_pattern(PyObject *object, void *pattern) {
     if (object != Py_None &&
         (!is_tuple(object) || !PyArg_ParseTuple(object, "IKK:NonFinite", &width, &mask, &value)))
         return false;
-    if (!width || 8 % width) return refuse("An element must have 1, 2, 4 or 8 bytes.");
+    if (!is_width(width)) return refuse("An element must have 1, 2, 4 or 8 bytes.");
     *(struct nonfinite *)pattern = nonfinite_of(width, mask, value);
     return true;
 }

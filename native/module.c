@@ -1,4 +1,5 @@
 // The module jaxckpt._native: a queue that Python submits jobs to. jaxckpt/_native.pyi describes it.
+#include "huffman.h"
 #include "jobs.h"  // first, because Python.h must be
 
 #include <stdlib.h>
@@ -223,6 +224,65 @@ static PyObject *has_nonfinite(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyBool_FromLong(found);
 }
 
+static PyObject *split(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer block, planes;
+    unsigned char width, gap;
+    struct nonfinite pattern;
+    if (!PyArg_ParseTuple(args, "y*w*bbO&", &block, &planes, &width, &gap, parse_pattern, &pattern)) return NULL;
+    PyObject *found = NULL;
+    if (is_width(width) && !(block.len % width) && planes.len >= block.len + width * gap) {
+        size_t count = (size_t)block.len / width;
+        PyThreadState *state = unlock_for((size_t)block.len);
+        bool any = split_planes(&pattern, block.buf, count, width, (uint8_t *)planes.buf + gap, gap + count);
+        lock_again(state);
+        found = PyBool_FromLong(any);
+    } else {
+        PyErr_SetString(PyExc_ValueError, "A block must be whole elements, whose planes fit.");
+    }
+    PyBuffer_Release(&block);
+    PyBuffer_Release(&planes);
+    return found;
+}
+
+static PyObject *join(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *list;
+    Py_buffer block, views[8];
+    const uint8_t *planes[8];
+    if (!PyArg_ParseTuple(args, "O!w*", &PyList_Type, &list, &block)) return NULL;
+    Py_ssize_t width = PyList_Size(list), held = 0;
+    bool fits = is_width((size_t)width);
+    for (; fits && held < width; held++) {
+        PyObject *plane = PyList_GetItem(list, held);
+        if (!plane || PyObject_GetBuffer(plane, &views[held], PyBUF_SIMPLE)) break;
+        planes[held] = views[held].buf;
+        fits = views[held].len * width == block.len;
+    }
+    if (!fits) {
+        PyErr_SetString(PyExc_ValueError, "The planes must fill the block.");
+    } else if (held == width) {
+        PyThreadState *state = unlock_for((size_t)block.len);
+        join_planes(planes, (size_t)(block.len / width), (unsigned)width, block.buf);
+        lock_again(state);
+    }
+    while (held) PyBuffer_Release(&views[--held]);
+    PyBuffer_Release(&block);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *huffman(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer plane, frame;
+    if (!PyArg_ParseTuple(args, "y*w*", &plane, &frame)) return NULL;
+    size_t length = 0;
+    if (plane.len >= HUFFMAN_LEAST && plane.len <= HUFFMAN_MOST && frame.len >= 2 * plane.len) {
+        PyThreadState *state = unlock_for((size_t)plane.len);
+        length = huffman_frame(plane.buf, (size_t)plane.len, frame.buf);
+        lock_again(state);
+    }
+    PyBuffer_Release(&plane);
+    PyBuffer_Release(&frame);
+    return PyLong_FromSize_t(length);
+}
+
 static int fill_module(PyObject *module) {
     PyObject *type = PyType_FromSpec(&queue_spec);
     if (!type) return -1;
@@ -237,6 +297,9 @@ static PyModuleDef definition = {
     .m_methods = (PyMethodDef[]){{"crc32c_by_variant", crc32c_by_variant, METH_VARARGS, NULL},
                                  {"block_crcs", block_crcs, METH_VARARGS, NULL},
                                  {"has_nonfinite", has_nonfinite, METH_VARARGS, NULL},
+                                 {"split", split, METH_VARARGS, NULL},
+                                 {"join", join, METH_VARARGS, NULL},
+                                 {"huffman", huffman, METH_VARARGS, NULL},
                                  {0}},
     .m_slots = (PyModuleDef_Slot[]){{Py_mod_exec, fill_module}, {0}},
 };

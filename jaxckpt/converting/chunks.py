@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jaxckpt.converting.contents import Output
 from jaxckpt.format.arrays import ArrayInfo, Spec
+from jaxckpt.format.compression import Codec
 from jaxckpt.loading.read import Values, values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, cell_box, grid_shape, intersect, whole
@@ -61,6 +62,7 @@ def write_folder(
     keys: list[str],
     options: Options,
     operation: Operation,
+    codec: Codec = "blosc",
 ) -> None:
     """Write each array as a folder of chunks, and then `documents`. Every file is first listed in `keys`."""
     operation.emit("write")
@@ -75,7 +77,7 @@ def write_folder(
     with (
         staged(source, outputs, grids, files.values()) as staging,
         contextlib.closing(store.queue()) as queue,
-        contextlib.closing(Writer(staging, queue, store.window, options, operation)) as writer,
+        contextlib.closing(Writer(staging, queue, store.window, options, operation, codec=codec)) as writer,
         progress_bar(f"Writing {operation.url}", operation, options),
     ):
         writer.write(staging.order(files)[0])

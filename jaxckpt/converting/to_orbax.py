@@ -78,7 +78,9 @@ def _write(
     with Operation("convert", url) as operation, destination.claimed(store, ORBAX_SUCCESS) as keys:
         keys.append(ORBAX_STEP)
         destination.create(store, ORBAX_STEP, [json.dumps(step).encode()])  # says that it is unfinished
-        write_folder(contents.source, arrays, chunk_name, folder.documents, store, keys, options, operation)
+        write_folder(
+            contents.source, arrays, chunk_name, folder.documents, store, keys, options, operation, "zstd"
+        )
         step["commit_timestamp_nsecs"] = time.time_ns()
         store.publish(ORBAX_STEP, json.dumps(step).encode(), staging=f"{ORBAX_STEP}.tmp", replace=True)
         # On a bucket, Orbax restores an item by its own path only if that has the file too.

@@ -26,6 +26,7 @@ from jaxckpt.format.paths import array_paths
 from jaxckpt.version import __version__
 
 VERSION = 1
+_FEATURES = ("blosc",)  # what this release knows of the names in `requires`
 _LONGEST_PART = 255  # in bytes, as on most filesystems
 _LONGEST_NAME = 512  # half of a bucket's limit, which the checkpoint's own path shares
 _UNWRITABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
@@ -72,7 +73,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
     fields = {
         "format": "jaxckpt",
         "version": VERSION,
-        "requires": [],
+        "requires": ["blosc"] * (manifest.codec == "blosc"),
         "writer": f"jaxckpt {__version__}",
         "attempt": manifest.attempt,
         "tree": encode_node(manifest.root),
@@ -120,7 +121,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
         fields = _unpack(data)
         _check_version(fields, where)
         arrays = decode_arrays(fields)
-        if fields.get("compression") not in (None, "zstd"):
+        if fields.get("compression") not in (None, "blosc", "zstd"):
             raise ValueError("the compression is unknown")
         manifest = Manifest(
             attempt=_attempt(fields),
@@ -186,7 +187,7 @@ def _check_version(fields: dict[str, Any], where: str) -> None:
         raise ValueError(f"there is no format version {version}")
     if version > VERSION:
         needs = f"format version {version}"
-    elif features := field(fields, "requires", list):
+    elif features := [name for name in field(fields, "requires", list) if name not in _FEATURES]:
         needs = "the feature " + ", ".join(map(limits.shown, features[:9]))
     else:
         return

@@ -98,7 +98,11 @@ def array_document(
     codec: compression.Codec | None,
 ) -> bytes:
     codecs: list[Any] = [{"name": "bytes", "configuration": {"endian": "little"}}]
-    if codec:
+    if codec == "blosc":
+        planes = {"shuffle": "shuffle", "typesize": compression.number_width(dtype)}
+        blocks = {"cname": "zstd", "clevel": compression.LEVEL, "blocksize": compression.LARGEST_BLOCK}
+        codecs.append({"name": "blosc", "configuration": blocks | planes})
+    elif codec:
         codecs.append({"name": "zstd", "configuration": {"level": compression.LEVEL, "checksum": False}})
     data_type, fill_value = _data_type(dtype)
     document = {

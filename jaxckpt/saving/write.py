@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxckpt.format import compression
 from jaxckpt.format.chunks import OWN_FILE, table_of
-from jaxckpt.format.dtypes import FLOATS, NonFinite, dtype_name, has_nonfinite
+from jaxckpt.format.dtypes import FLOATS, NonFinite, dtype_name
 from jaxckpt.loading.read import Values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
@@ -51,9 +51,10 @@ class Writer:
         options: Options,
         operation: Operation,
         written: dict[str, Written] | None = None,  # each file is added to this once it is durable
+        codec: compression.Codec = "blosc",  # if `options` asks for compression
     ) -> None:
         self._staging, self._queue, self._window, self._operation = staging, queue, window, operation
-        self._compressed = options.compression is not None
+        self._compressed, self._codec = options.compression is not None, codec
         threads = transfer_threads(options)
         self._workers = Workers(options.threads or max(threads, usable_cores() * self._compressed))
         self.written = {} if written is None else written
@@ -76,8 +77,7 @@ class Writer:
 
     def _copies(self, index: int, chunk: Chunk) -> int:
         padded = not self._staging.grids[index].is_in_place
-        encoded = self._compressed * (2 - self._staging.stable(index))
-        return self._staging.copies(index, chunk) + padded + encoded
+        return self._staging.copies(index, chunk) + padded + self._compressed
 
     def _cost(self, keyed: tuple[str, File]) -> int:
         total = 0
@@ -96,30 +96,32 @@ class Writer:
             fetched = [(staging.fetch(index, chunk), grids[index]) for index, chunk in file.chunks]
             if slow:
                 *runs, last = [run for run, _ in batched(fetched, lambda f: f[1].chunk_bytes, _TASK_BYTES)]
-                earlier = [self._workers.submit(self._encode, run, stable) for run in runs]
+                earlier = [self._workers.submit(self._encode, run) for run in runs]
                 tasks.append((key, self._workers.submit(self._encode_and_submit, key, earlier, last, stable)))
             else:
                 at_hand.append(key)
-                jobs.append(_job(key, self._encode(fetched, stable), stable))
+                jobs.append(_job(key, self._encode(fetched), stable))
         return functools.partial(self._finish, batch, at_hand, self._submit(jobs) if jobs else None, tasks)
 
-    def _encode(self, chunks: list[_Fetched], stable: bool) -> list[_Encoded]:
+    def _encode(self, chunks: list[_Fetched]) -> list[_Encoded]:
         parts: list[_Encoded] = []
         with waiting("the devices", self._operation):
             for value, grid in chunks:
                 values = value()
-                raw, pattern = raw_bytes(values, grid.chunk_shape), FLOATS.get(dtype_name(values.dtype) or "")
-                if self._compressed:
-                    raw = raw if stable else raw.copy()  # it is read more than once
-                    parts.append((compression.compress(raw), None, has_nonfinite(raw, pattern)))
-                else:
-                    parts.append((raw, pattern, False))
+                raw = raw_bytes(values, grid.chunk_shape)
+                if not self._compressed:
+                    parts.append((raw, FLOATS.get(dtype_name(values.dtype) or ""), False))
+                elif self._codec == "blosc":
+                    frame, nonfinite = compression.compress(raw, values.dtype)
+                    parts.append((frame, None, nonfinite))
+                else:  # for Orbax's format, which does not record what is finite
+                    parts.append((compression.plain_zstd(raw.data), None, False))
         return parts
 
     def _encode_and_submit(
         self, key: str, earlier: list[Future[list[_Encoded]]], last: list[_Fetched], stable: bool
     ) -> _Submitted:
-        parts = self._encode(last, stable)
+        parts = self._encode(last)
         # Workers take tasks in order, so the earlier ones have begun.
         parts[:0] = [part for run in earlier for part in run.result()]
         return self._submit([_job(key, parts, stable or self._compressed)])

@@ -15,6 +15,7 @@ import numpy.typing as npt
 import zstandard
 
 from jaxckpt.format.chunks import BLOCK
+from jaxckpt.format.compression import Codec
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Box, Shape, box_shape, cell_box, cells, slabs, volume, within
 from jaxckpt.plan.reads import Range, clip, in_bytes, plan_reads
@@ -23,6 +24,7 @@ from jaxckpt.runtime.workers import REQUESTS, Workers, usable_cores
 from jaxckpt.sources import decoding
 from jaxckpt.sources.base import All, Fill
 from jaxckpt.sources.decoding import ReadAhead, Region, Stream
+from jaxckpt.sources.frames import FrameFill, FrameReader, frame_fills
 from jaxckpt.sources.locations import Extent, InMemory, Location, WholeFile, reporting_damage
 from jaxckpt.storage.base import Bytes, Copy, Pending, Queue, Read, Store
 
@@ -36,7 +38,7 @@ class StoredArray(NamedTuple):
     shape: Shape
     itemsize: int
     chunk_shape: Shape
-    compressed: bool
+    codec: Codec | None
     # From a chunk's cell to where its bytes are. Only a raw chunk with no checksums may have several extents.
     extents: Callable[[Shape], Sequence[Extent]]
     checksummed: bool = False
@@ -67,7 +69,8 @@ class ChunkReader:
     """A `Reader` for arrays whose chunks `stored` can locate.
 
     Raw bytes go from the store's queue straight to where they are wanted. Small compressed chunks are fetched
-    in batches. A large one is a stream, which later slabs continue, so that no byte is decoded twice.
+    in batches. Of our own large ones, only the wanted blocks are read. Any other large one is a stream, which
+    later slabs continue, so that no byte is decoded twice.
     """
 
     def __init__(
@@ -80,7 +83,7 @@ class ChunkReader:
         self._deepest = 2 if near else self._window // 2 // self._request_size
         threads = min(usable_cores() + 2, REQUESTS) if near else max(self._deepest, REQUESTS)
         self._thread_count = options.threads or threads
-        self._workers: Workers | None = None
+        self._workers = Workers(self._thread_count)
         self._memory = Budget()  # three quarters of the window; the rest is for paused streams
         self._queued: dict[tuple[int, Shape], deque[_Queued]] = {}
         self._paused: dict[tuple[int, Shape], tuple[Stream, int]] = {}
@@ -88,34 +91,42 @@ class ChunkReader:
         self._lock = threading.Lock()
         self._closed = False
         self._queue = queue or store.queue()
+        self._frames = FrameReader(store, self._queue, self._request_size, 2 if near else 4)
 
     def fill(self, fills: Sequence[Fill]) -> Pending[None]:
         reads: list[Read] = []
         jobs: list[ChunkFill] = []
+        frames: list[FrameFill] = []
         for fill in fills:
-            self._plan(fill, reads, jobs)
+            self._plan(fill, reads, jobs, frames)
         pending = [self._queue.read(reads)] if reads else []
+        for batch, _ in batched(frames, lambda job: job.nbytes + _BOOKKEEPING, self._request_size):
+            pending.append(self._workers.submit(self._run_frames, batch))
         return All(pending + self._start(jobs) if jobs else pending)
 
     def close(self) -> None:
         self._closed = True
         self._queue.close()  # first, since workers may be waiting for it
-        if self._workers:
-            self._workers.close()
+        self._workers.close()
         for each in itertools.chain(*self._queued.values()):
             each.done.cancel()
         self._queued.clear()
         self._paused.clear()
 
-    def _plan(self, fill: Fill, reads: list[Read], jobs: list[ChunkFill]) -> None:
+    def _plan(self, fill: Fill, reads: list[Read], jobs: list[ChunkFill], frames: list[FrameFill]) -> None:
         stored = self._stored(fill.array)
-        if stored.compressed:
+        if stored.codec == "zstd":
             jobs += chunk_fills(
                 fill, stored.chunk_shape, stored.itemsize, "zstd", lambda c: stored.extents(c)[0]
             )
             return
         boxes = tuple([box for box, _ in fill.boxes])
         views = [as_bytes(destination) for _, destination in fill.boxes]
+        if stored.codec:
+            frames += frame_fills(
+                fill.leaf, stored.chunk_shape, stored.itemsize, stored.extents, boxes, views
+            )
+            return
         align = BLOCK if stored.checksummed else 1
         for cell, ranges in plan_reads(stored.chunk_shape, stored.itemsize, boxes, align, self._longest):
             _add_reads(reads, stored.extents(cell), ranges, views, fill.leaf)
@@ -139,9 +150,8 @@ class ChunkReader:
 
     def _start(self, jobs: Sequence[ChunkFill]) -> list[Pending[None]]:
         pending: list[Pending[None]] = []
-        small, raw, begun = [], [], []
+        small, raw, begun, workers = [], [], [], self._workers
         with self._lock:
-            workers = self._workers = self._workers or Workers(self._thread_count)
             for job in jobs:
                 needed = job.chunk if job.nbytes <= _SMALL else decoding.band(job.chunk, job.regions)
                 if job.codec is None and job.nbytes > _SMALL:
@@ -174,6 +184,14 @@ class ChunkReader:
         for _, ranges in plan_reads(box_shape(job.chunk), 1, boxes, 1, self._longest):
             _add_reads(reads, [location], ranges, [view for _, view in parts], job.leaf)
         return self._queue.read(reads)
+
+    def _run_frames(self, jobs: Sequence[FrameFill]) -> None:
+        cost = sum(map(self._frames.cost, jobs))
+        self._memory.take(cost, self._window * 3 // 4)
+        try:
+            self._frames.read(jobs)
+        finally:
+            self._memory.give(cost)
 
     def _run_batch(self, jobs: Sequence[ChunkFill], nbytes: int) -> None:
         cost = nbytes + min(nbytes, _DECODER_BYTES)

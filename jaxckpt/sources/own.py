@@ -48,7 +48,7 @@ def own_source(store: Store, options: Options, manifest: Manifest) -> Source:
     check = functools.partial(_check_current, store, manifest.attempt)
 
     def chunking(array: int) -> tuple[Shape, bool]:
-        record, codec = manifest.arrays[array], manifest.codec
+        record, codec = manifest.arrays[array], "zstd" if manifest.codec == "zstd" else None
         return record.chunk_shape, best_read_whole(codec, record.chunk_bytes, store.window)
 
     def parts(key: str, name: str) -> Iterator[bytes]:
@@ -101,7 +101,7 @@ def stored_array(manifest: Manifest, array: int) -> StoredArray:
         return [Extent(key, offset, length, crcs)]
 
     itemsize = itemsize_named(record.dtype) or 0
-    return StoredArray(record.shape, itemsize, chunk_shape, bool(manifest.codec), extents, True)
+    return StoredArray(record.shape, itemsize, chunk_shape, manifest.codec, extents, True)
 
 
 def _check_stored(store: Store, manifest: Manifest, arrays: Sequence[tuple[int, str]]) -> None:

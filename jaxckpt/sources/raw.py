@@ -38,4 +38,4 @@ def raw_source(format: str, store: Store, options: Options, scanned: Scanned) ->
 
 def raw_array(info: ArrayInfo, extents: Sequence[Extent]) -> StoredArray:
     chunk = tuple([max(n, 1) for n in info.shape])
-    return StoredArray(info.shape, info.dtype.itemsize, chunk, False, lambda cell: extents)
+    return StoredArray(info.shape, info.dtype.itemsize, chunk, None, lambda cell: extents)

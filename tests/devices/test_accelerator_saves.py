@@ -317,7 +317,7 @@ def test_a_transfer_a_compression_and_a_write_are_under_way_at_once(tmp_path, mo
             together.wait()
 
     real = compression.compress
-    monkeypatch.setattr(compression, "compress", lambda data: (meet("compress", 2), real(data))[1])
+    monkeypatch.setattr(compression, "compress", lambda *args: (meet("compress", 2), real(*args))[1])
     with (
         accelerators(hook=lambda name, device: meet(name, 3)),
         watching(write=lambda jobs: jobs and "/c." in jobs[0].key and meet("write", 1)),

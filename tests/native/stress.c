@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "crc32c.h"
+#include "huffman.h"
 #include "read.h"
 #include "write.h"
 
@@ -253,12 +254,26 @@ static void compare_crc_variants(void) {
                   crc32c(7, source + SOURCE_SIZE - size, size));
 }
 
+// The plane and the frame end where their allocations do. Long codes are common where the sample did not look.
+static void code_planes(void) {
+    for (size_t size = HUFFMAN_LEAST; size <= HUFFMAN_MOST; size = size * 3 + 1) {
+        uint8_t *plane = malloc(size), *frame = malloc(2 * size);
+        for (unsigned mask = 0; mask < 256; mask = 2 * mask + 1) {
+            for (size_t i = 0; i < size; i++) plane[i] = i % 832 < 64 ? source[i] & 1 : source[i] & mask;
+            CHECK(huffman_frame(plane, size, frame) < size);
+        }
+        free(plane);
+        free(frame);
+    }
+}
+
 int main(int count, char **arguments) {
     CHECK(count == 2);
     folder = arguments[1];
     source = malloc(SOURCE_SIZE);
     for (size_t i = 0; i < SOURCE_SIZE / 4; i++) ((uint32_t *)source)[i] = (uint32_t)below(UINT32_MAX);
     compare_crc_variants();
+    code_planes();
     fail_each_call();
     bypass_the_cache();
     share_a_pool(4, 12);

@@ -46,7 +46,7 @@ def test_full_sized_chunks_are_compressed_by_as_many_threads_as_there_are(tmp_pa
     together, real = threading.Barrier(4, timeout=60), compression.compress
     value, options = np.zeros(128 * MIB, np.uint8), Options(compression="zstd", threads=4)
     jaxckpt.save(tmp_path / "in", value, options=options)
-    monkeypatch.setattr(compression, "compress", lambda data: (together.wait(), real(data))[1])
+    monkeypatch.setattr(compression, "compress", lambda *args: (together.wait(), real(*args))[1])
     if format == "save":
         jaxckpt.save(tmp_path / "out", value, options=options)
     else:

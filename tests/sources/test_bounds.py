@@ -98,7 +98,7 @@ def test_names_with_many_slashes_make_few_zarr_groups(call, tmp_path):
     assert peak_of(lambda: CALLS[call](tmp_path / "c")) < 2**23
 
 
-def test_our_own_zstd_chunks_stream_within_the_limit(tmp_path):
+def test_our_own_compressed_chunks_stream_within_the_limit(tmp_path):
     value = np.random.default_rng(0).integers(0, 2**16, 2**23, dtype=np.int32)
     jaxckpt.save(tmp_path, value, options=jaxckpt.Options(compression="zstd"))
     source = opened(tmp_path, memory_limit=2**24)

@@ -15,6 +15,7 @@ from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, grid_shape
 from jaxckpt.sources.base import Fill
 from jaxckpt.sources.chunked import ChunkFill, ChunkReader, StoredArray, chunk_fills, longest_stored
+from jaxckpt.sources.frames import FrameFill
 from jaxckpt.sources.locations import Extent, Fault, InMemory, WholeFile, read_now, reporting_damage
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
 from jaxckpt.storage.base import Read, Store, damaged
@@ -38,10 +39,10 @@ class OrbaxReader(ChunkReader):
         self._opening: dict[tuple[int, Shape], threading.Lock] = {}
         super().__init__(store, options, lambda array: self._arrays[array])
 
-    def _plan(self, fill: Fill, reads: list[Read], jobs: list[ChunkFill]) -> None:
+    def _plan(self, fill: Fill, reads: list[Read], jobs: list[ChunkFill], frames: list[FrameFill]) -> None:
         array = self._arrays[fill.array]
         if not isinstance(array, ZarrArray):
-            return super()._plan(fill, reads, jobs)
+            return super()._plan(fill, reads, jobs, frames)
         tile, itemsize = array.inner or array.chunk, array.dtype.itemsize
         jobs += chunk_fills(fill, tile, itemsize, array.codec, lambda cell: array.find(array.outer(cell)))
 
