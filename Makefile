@@ -10,7 +10,7 @@ CONDA = $(or $(shell command -v micromamba || command -v mamba || command -v con
   $(error $@ comes from conda-forge, so install micromamba, mamba or conda first))
 conda-forge = "$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/.tools/$1" --override-channels -c conda-forge $2
 
-.PHONY: demo test test-gpu test-transformers lint soak bench minio rclone azurite clean
+.PHONY: demo test test-gpu test-transformers lint soak bench peers minio rclone azurite clean
 
 demo: $(VENV)/installed-examples
 	@$(BIN)/python examples/demo.py
@@ -40,8 +40,16 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 soak: $(VENV)/installed-test
 	JAXCKPT_SOAK=1 $(BIN)/python -m pytest tests/reliability tests/sources tests/native $(ARGS)
 
-bench: $(VENV)/installed-test
+bench: $(VENV)/installed-test peers
 	$(BIN)/python -m bench $(ARGS)
+
+peers: .tools/peers/installed
+
+.tools/peers/installed:
+	$(PYTHON) -m venv .tools/peers
+	.tools/peers/bin/python -m pip install --quiet --no-compile torch==2.13.0 numpy safetensors \
+	  ztensor==2.1.2 fastsafetensors==0.5.0 runai-model-streamer==0.18.0 zipnn==0.5.4
+	@touch $@
 
 minio: .tools/minio/bin/minio
 

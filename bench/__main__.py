@@ -1,4 +1,4 @@
-"""Runs the benchmark, and prints its tables. The default sections take under 15 minutes on two cores."""
+"""Runs the benchmark, and prints its tables. The default sections take about 20 minutes on two cores."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--ram", default="/dev/shm", help="a RAM disk with 9 GiB free (default: /dev/shm)")
     choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--all", action="store_true", help="run every section, which takes about an hour")
+    choice.add_argument("--all", action="store_true", help="run every section, which takes over an hour")
     choice.add_argument("--only", nargs="+", choices=SECTIONS, metavar="NAME", help="of: %(choices)s")
     parser.add_argument("--repeats", type=int, default=3, help="timed rounds after the warm-up (default: 3)")
     parser.add_argument(

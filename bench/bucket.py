@@ -1,4 +1,4 @@
-"""Saves and loads on an S3 server: their CPU time beside release 1.0.0's, and their rate on a slow link."""
+"""Saves and loads on an S3 server: CPU time beside the previous release's, and rates on a slow link."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ import jax
 import numpy as np
 import obstore.store
 
-from bench import contenders, workloads
+from bench import compression, contenders, workloads
 from bench.link import link
 from bench.processes import Entry, take_turns
-from bench.release import ROOT, first_release
+from bench.release import PREVIOUS, ROOT, build_release
 from bench.timing import Figures, settle, timed
 from tests import servers
 
@@ -28,8 +28,8 @@ _RANGE = 8 * 2**20
 
 
 def client_cpu(folder: Path, repeats: int, workload: str = _LARGE_SHARDS) -> dict[str, list[Figures]]:
-    """This release and 1.0.0, with and without TLS."""
-    old = first_release(folder)
+    """This release and the previous one, with and without TLS."""
+    old = build_release(folder)
     context, bundle = servers.certificate(folder)
     with _minio(folder) as plain, link(plain, tls=context) as secure:
         os.environ["TENSORSTORE_CA_BUNDLE"] = str(bundle)  # which both releases read
@@ -41,7 +41,7 @@ def client_cpu(folder: Path, repeats: int, workload: str = _LARGE_SHARDS) -> dic
                 source=source,
             )
             for scheme, url in (("http", plain), ("https", secure))
-            for name, source in (("1.0.0", old), ("jaxckpt", ROOT))
+            for name, source in ((PREVIOUS, old), ("jaxckpt", ROOT))
         }
         return take_turns(entries)
 
@@ -51,6 +51,14 @@ def slow_link(folder: Path, repeats: int, workload: str = _WORKLOAD) -> dict[str
     with _minio(folder) as near, link(near, delay=_DELAY, each=_EACH) as far:
         call = {"workload": workload, "near": near, "far": far, "folder": folder}
         return take_turns({"jaxckpt": Entry(rates, [call], repeats, warm_up=False)})
+
+
+def compressed_link(folder: Path, repeats: int, workload: str = _WORKLOAD) -> dict[str, list[Figures]]:
+    with _minio(folder) as near, link(near, delay=_DELAY, each=_EACH) as far:
+        settings = {"threads": _CONNECTIONS, "storage": {"endpoint": far}}
+        call = {"workload": workload, "bucket": f"s3://{servers.BUCKET}", "settings": settings}
+        call["files"] = folder / "data" / servers.BUCKET
+        return take_turns({"jaxckpt": Entry(compression.over_a_link, [call], repeats, warm_up=False)})
 
 
 def round_trips(workload: str, endpoint: str, folder: str) -> Iterator[Figures]:

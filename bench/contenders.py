@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import google_crc32c
 import jax
 import numpy as np
 
+from bench.timing import sync
 from bench.workloads import Tree
 
 
@@ -76,8 +78,8 @@ def _safetensors() -> Contender:
     def save(path: Path, tree: Tree) -> Callable[[], Any]:
         path.mkdir()
         save_file({str(n): np.asarray(leaf) for n, leaf in enumerate(jax.tree.leaves(tree))}, path / "model")
-        _sync(path / "model")
-        _sync(path)
+        sync(path / "model")
+        sync(path)
         return lambda: None
 
     def load(path: Path, like: Tree) -> Tree:
@@ -114,7 +116,7 @@ def _bare() -> Contender:
             if shard.replica_id == 0
         ]
         jobs = [pool.submit(write, *shard) for shard in shards]
-        return lambda: ([job.result() for job in jobs], _sync(path))
+        return lambda: ([job.result() for job in jobs], sync(path))
 
     def read(file: Path, leaf: Any) -> Any:
         memory = mmap.mmap(-1, file.stat().st_size, mmap.MAP_PRIVATE)
@@ -147,9 +149,21 @@ def _bare() -> Contender:
     return Contender(save, load)
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def direct_reads(path: Path) -> mmap.mmap:
+    """The limit of a cold load: 8 threads read every file into new memory, uncached and unchecked."""
+    sizes = {file: file.stat().st_size for file in path.rglob("*") if file.is_file()}
+    starts = [0, *itertools.accumulate(size + -size % mmap.PAGESIZE for size in sizes.values())]
+    memory = mmap.mmap(-1, starts[-1], mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+
+    def read(file: Path, start: int, stop: int) -> None:
+        descriptor = os.open(file, os.O_RDONLY | os.O_DIRECT)
+        try:
+            if os.preadv(descriptor, [memoryview(memory)[start:stop]], 0) != sizes[file]:
+                raise ValueError(f"{file} was read in part")
+        finally:
+            os.close(descriptor)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(read, sizes, starts, starts[1:]))
+    return memory

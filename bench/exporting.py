@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import safetensors.numpy
 
 import jaxckpt
 from bench import memory, workloads
-from bench.timing import Figures, settle, timed
+from bench.timing import Figures, settle, sync, timed
 
 LIMIT = 256 * memory.MIB
 
@@ -40,10 +39,8 @@ def to_safetensors(name: str, workload: str, folder: str) -> Iterator[Figures]:
 
 def _save_file(path: Path, tree: workloads.Tree) -> None:
     safetensors.numpy.save_file({key: np.asarray(leaf) for key, leaf in _named(tree).items()}, path)
-    for target in (path, path.parent):
-        descriptor = os.open(target, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
+    sync(path)
+    sync(path.parent)
 
 
 def _named(tree: workloads.Tree) -> dict[str, Any]:

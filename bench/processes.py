@@ -31,6 +31,7 @@ class Entry(NamedTuple):
     warm_up: bool = True
     devices: int = 8
     source: Path = ROOT  # where it imports jaxckpt from
+    python: Path = Path(sys.executable)
 
 
 def take_turns(entries: Mapping[str, Entry]) -> dict[str, list[Figures]]:
@@ -84,7 +85,7 @@ def _started(entry: Entry, arguments: Mapping[str, Any]) -> Iterator[_Process]:
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, call],
+            [entry.python, "-P", "-m", __name__, call],
             env={
                 "JAX_NUM_CPU_DEVICES": str(entry.devices),
                 **os.environ,

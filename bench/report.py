@@ -58,7 +58,7 @@ def _chart(sections: dict[str, Measured], path: Path) -> None:
     panels += [("many", "save"), ("many", "load")]
     chart = Figure(figsize=(10, 4), layout="constrained")
     for axes, (section, figure) in zip(chart.subplots(2, 3).flat, panels):
-        found = {n: value for n, value in medians(sections[section].results, figure).items() if n != "1.0.0"}
+        found = medians(sections[section].results, figure)
         colours = ["#1565c0" if name == "native" else "#b0b0b0" for name in found]
         bars = axes.barh([NAMES[name] for name in found], list(found.values()), color=colours)
         axes.bar_label(bars, fmt="%.3g", padding=3)

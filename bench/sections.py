@@ -7,9 +7,23 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench import bucket, coordination, devices, exporting, memory, scale, sharing, throughput, tier, training
+from bench import (
+    bucket,
+    coordination,
+    devices,
+    exporting,
+    memory,
+    scale,
+    sharing,
+    throughput,
+    tier,
+    training,
+    workloads,
+)
+from bench import compression as codecs
+from bench import peers as libraries
 from bench.processes import Entry, device_kind, take_turns
-from bench.release import first_release, has_first_release
+from bench.release import PREVIOUS, build_release, in_history
 from bench.timing import Figures
 from tests import servers
 
@@ -32,26 +46,60 @@ def _once(label: str, function: Callable[..., Iterator[Figures]], **arguments: A
     return take_turns({label: Entry(function, [arguments], 1, warm_up=False)})
 
 
-def _racer(name: str, workload: str, folder: Path, rounds: int, loads: Sequence[str] = ("load",)) -> Entry:
-    return _entry(throughput.save_and_load, rounds, name=name, workload=workload, folder=folder, loads=loads)
+def _racer(
+    name: str, workload: str, folder: Path, rounds: int, loads: Sequence[str] = ("load",), **options: Any
+) -> Entry:
+    call = {"name": name, "workload": workload, "folder": folder, "loads": loads}
+    return _entry(throughput.save_and_load, rounds, **call, **options)
 
 
 def _before(entry: Entry, source: Path) -> Entry:
-    """The same work by release 1.0.0, in a folder of its own."""
+    """The same work by the previous release, in a folder of its own."""
     calls = [{**call, "folder": call["folder"] / "before"} for call in entry.calls]
     return entry._replace(calls=calls, source=source)
 
 
-def _with_first_release(s: Setting, entries: dict[str, Entry]) -> dict[str, Entry]:
-    if not _has_history():
-        return entries
-    return entries | {"1.0.0": _before(entries["native"], first_release(s.disk))}
-
-
 def llm(s: Setting) -> Results:
     names = ("orbax", "uncompressed", "safetensors", "native")
-    entries = {name: _racer(name, "llm", s.ram, s.repeats, ["load", "reshard"]) for name in names}
-    return take_turns(_with_first_release(s, entries))
+    return take_turns({name: _racer(name, "llm", s.ram, s.repeats, ["load", "reshard"]) for name in names})
+
+
+def _beside_peers(folder: Path, rounds: int, load: str) -> Results:
+    if not _has_peers():
+        return {}
+    call = {"shapes": workloads.llm_tensors(), "folder": folder, "load": load}
+    entries = {name: _peer(libraries.save_and_load, rounds, name=name, **call) for name in libraries.NAMES}
+    return take_turns(entries | {n: _racer(n, "llm", folder, rounds, [load]) for n in ("bare", "native")})
+
+
+def _peer(function: Callable[..., Iterator[Figures]], rounds: int, **arguments: Any) -> Entry:
+    return _entry(function, rounds, **arguments)._replace(python=libraries.PYTHON)
+
+
+def peers(s: Setting) -> Results:
+    return _beside_peers(s.ram, s.repeats, "load")
+
+
+def peers_disk(s: Setting) -> Results:
+    return _beside_peers(s.disk, s.repeats, "cold load")
+
+
+def cold(s: Setting) -> Results:
+    return take_turns(
+        {"native": _racer("native", "llm", s.disk, 2 * s.repeats, ["cold load", "direct reads"])}
+    )
+
+
+def compression(s: Setting) -> Results:
+    files, rounds = codecs.weights_files(), 2 * s.repeats
+    entries = {name: _entry(codecs.codecs, rounds, name=name, files=files) for name in ("zstd", "native")}
+    if _has_peers():
+        entries["zipnn"] = _peer(codecs.codecs, rounds, name="zipnn", files=files)
+    return take_turns(entries)
+
+
+def compressed_link(s: Setting) -> Results:
+    return bucket.compressed_link(s.ram, 1) if _has_minio() else {}
 
 
 def engines(s: Setting) -> Results:
@@ -78,16 +126,23 @@ def export(s: Setting) -> Results:
 def many(s: Setting) -> Results:
     # These rounds are short, and so noisy, that the quick contenders get more of them.
     rounds = {"orbax": s.repeats, "safetensors": 3 * s.repeats, "native": 3 * s.repeats}
-    entries = {name: _racer(name, "many", s.ram, count) for name, count in rounds.items()}
-    return take_turns(_with_first_release(s, entries))
+    return take_turns({name: _racer(name, "many", s.ram, count) for name, count in rounds.items()})
+
+
+def _with_and_without(s: Setting, feature: str, rounds: dict[str, int]) -> Results:
+    results: Results = {}
+    for workload, count in rounds.items():
+        call = {"feature": feature, "workload": workload, "folder": s.ram / workload}
+        results |= take_turns({workload: _entry(throughput.with_and_without, count * s.repeats, **call)})
+    return results
 
 
 def logs(s: Setting) -> Results:
-    results: Results = {}
-    for workload, rounds in (("llm", 2 * s.repeats), ("many", 12 * s.repeats)):
-        entry = _entry(throughput.with_and_without_logs, rounds, workload=workload, folder=s.ram / workload)
-        results |= take_turns({workload: entry})
-    return results
+    return _with_and_without(s, "logs", {"llm": 2, "many": 12})
+
+
+def finite(s: Setting) -> Results:
+    return _with_and_without(s, "finite", {"llm": 3})
 
 
 def gpt2(s: Setting) -> Results:
@@ -159,10 +214,6 @@ def accelerator(s: Setting) -> Results:
         "small": entry(small, 5, "native"),
         "zstd": entry(devices.compression, 2, "native"),
     }
-    if _has_history():
-        old = first_release(s.disk)
-        entries["1.0.0"] = entry(training, 3, "native", loads=1)._replace(source=old)
-        entries["small 1.0.0"] = entries["small"]._replace(source=old)
     return {name: take_turns({name: one})[name] for name, one in entries.items()}
 
 
@@ -175,19 +226,22 @@ def simulated(s: Setting) -> Results:
 
 
 def release(s: Setting) -> Results:
-    """What `llm` and `many` leave out, against release 1.0.0. Half a GiB keeps the rounds short."""
+    """Each path against the previous release. Beyond `llm` itself, half a GiB keeps the rounds short."""
     if not _has_history():
         return {}
-    old, results = first_release(s.disk), {}
+    old, results = build_release(s.disk), {}
     state, rounds = "llm:0.25", 2 * s.repeats
     for label, entry in {
+        "llm": _racer("native", "llm", s.ram / "whole", rounds, ["load", "reshard"]),
+        "many": _racer("native", "many", s.ram / "small", 4 * rounds),
+        "llm, compressed": _racer("native", state, s.ram / "zstd", rounds, compression="zstd"),
         "llm, tensorstore engine": _racer("tensorstore", state, s.ram / "llm", rounds),
-        "many, tensorstore engine": _racer("tensorstore", "many", s.ram / "many", rounds),
+        "many, tensorstore engine": _racer("tensorstore", "many", s.ram / "many", 2 * rounds),
         "llm, disk": _racer("native", state, s.disk / "llm", rounds, ["cold load"]),
         "one array": _racer("native", "huge:0.125", s.ram / "one", rounds),
         "training": _entry(training.training_lost, s.repeats, name="native", folder=s.ram, workload=state),
     }.items():
-        results |= take_turns({f"{label} 1.0.0": _before(entry, old), label: entry})
+        results |= take_turns({f"{label} {PREVIOUS}": _before(entry, old), label: entry})
     return results
 
 
@@ -219,14 +273,22 @@ def _has_minio() -> bool:
     return bool(found)
 
 
-def _has_history() -> bool:
-    if not (found := has_first_release()):
-        print("  skipped: release 1.0.0 is not in this checkout's git history", file=sys.stderr)
+def _has_peers() -> bool:
+    if not (found := libraries.PYTHON.exists()):
+        print("  skipped: the other libraries are not installed (`make peers`)", file=sys.stderr)
     return found
 
 
-_DEFAULT = (llm, many, release, local_tier)
+def _has_history() -> bool:
+    if not (found := in_history()):
+        print(f"  skipped: release {PREVIOUS} is not in this checkout's git history", file=sys.stderr)
+    return found
+
+
+_DEFAULT = (llm, many, peers, cold, finite, compression, compressed_link, local_tier, shared_reads)
 _ON_REQUEST = (
+    release,
+    peers_disk,
     accelerator,
     engines,
     orbax_files,
@@ -244,12 +306,11 @@ _ON_REQUEST = (
     thousands,
     minio,
     slow_link,
-    shared_reads,
     simulated,
 )
 SECTIONS = {section.__name__: section for section in (*_DEFAULT, *_ON_REQUEST)}
 
 
 def default_sections() -> list[str]:
-    """These take under a quarter of an hour on two cores. An accelerator's own section goes first."""
+    """These fill docs/performance.md. An accelerator's own section goes first."""
     return ["accelerator"] * (device_kind() != "cpu") + [section.__name__ for section in _DEFAULT]

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from statistics import median
 
+from bench.compression import MODELS
+from bench.release import PREVIOUS
 from bench.sections import Results
 
 Table = list[list[str]]  # the first row is the header
@@ -14,8 +16,13 @@ NAMES = {
     "uncompressed": "Orbax uncompressed",
     "device copy": "Orbax with device copy",
     "safetensors": "safetensors",
+    "ztensor": "ztensor",
+    "dcp": "PyTorch DCP",
+    "fastsafetensors": "fastsafetensors",
+    "runai": "Run:ai streamer",
     "bare": "bare loop",
-    "1.0.0": "jaxckpt 1.0.0",
+    "zstd": "plain zstd",
+    "zipnn": "ZipNN",
     "tensorstore": "jaxckpt, tensorstore engine",
     "native": "jaxckpt",
     "no room": 'jaxckpt, `snapshot="host"`',
@@ -69,22 +76,34 @@ def grid(title: str, labels: dict[str, str], r: Results) -> Table:
 
 
 def _release(r: Results) -> Table:
-    columns = {"Save": ("save", "lost"), "Load": ("load", "cold load")}
-    table = [["Time as a multiple of 1.0.0's", *columns]]
-    for name in [name for name in r if f"{name} 1.0.0" in r]:
-        cells = [
-            "".join(
-                _ratio(values(r, name, f), values(r, f"{name} 1.0.0", f)) for f in some if f in r[name][0]
-            )
-            for some in columns.values()
-        ]
-        table.append([name, *cells])
+    columns = {"Save": ("save", "lost"), "Save, CPU": ("save cpu",), "Blocked": ("blocked",)}
+    columns |= {"Load": ("load", "cold load"), "Reshard": ("reshard",)}
+    table = [[f"Time as a multiple of {PREVIOUS}'s", *columns]]
+    for name in [name for name in r if f"{name} {PREVIOUS}" in r]:
+        ratios = {f: _ratio(values(r, name, f), values(r, f"{name} {PREVIOUS}", f)) for f in r[name][0]}
+        table.append([name, *["".join(ratios.get(f, "") for f in some) for some in columns.values()]])
     return table
+
+
+def _cold(r: Results) -> Table:
+    ours, direct = (values(r, "native", figure) for figure in ("cold load", "direct reads"))
+    return [
+        ["llm from a disk", "Cold load, seconds", "Direct reads, seconds", "Share of their rate"],
+        ["jaxckpt", number(median(ours)), number(median(direct)), _ratio(direct, ours)],
+    ]
+
+
+def _compressed_link(r: Results) -> Table:
+    rows = [
+        [label, *[_median(r, "jaxckpt", f"{name} {figure}") for figure in _SAVE_AND_LOAD]]
+        for name, label in (("plain", "Not compressed"), ("zstd", "Compressed"))
+    ]
+    return [["llm on a slow link, seconds", *_SAVE_AND_LOAD.values()], *rows]
 
 
 def _accelerator(r: Results) -> Table:
     table = [["Seconds", "First stall", "Later stall", "Later save", "Load", "Host GiB kept"]]
-    for name in [name for name in NAMES if name in r]:
+    for name in [name for name in NAMES if name in r and "stall" in r[name][0]]:
         first, *later = r[name]
         loads = [figures["load"] for figures in r[name] if "load" in figures]
         cells = [first["stall"], *[median([each[f] for each in later]) for f in ("stall", "save")]]
@@ -103,9 +122,9 @@ def _peaks(r: Results) -> Table:
     return table
 
 
-def _logs(r: Results) -> Table:
+def _with(feature: str, r: Results) -> Table:
     ratios = [_ratio(values(r, name, "with"), values(r, name, "without")) for name in r]
-    return [["Save time", *r], ["With logs and metrics, as a multiple", *ratios]]
+    return [["Save time", *r], [f"With {feature}, as a multiple", *ratios]]
 
 
 def _growth(r: Results) -> Table:
@@ -157,6 +176,15 @@ def _simulated(r: Results) -> Table:
     return [[f"GiB save by save, of {_median(r, 'auto', 'state')}", *labels.values()], *rows]
 
 
+_COMPRESSION = {
+    f"{model} {figure}": f"{model}, {dtype}: {label}" if figure == "stored" else label
+    for model, (_, dtype) in MODELS.items()
+    for figure, label in (
+        ("stored", "bytes stored, %"),
+        ("compress", "CPU seconds to compress 1 GiB"),
+        ("decompress", "and to decompress it"),
+    )
+}
 _PLANS = {
     "plan save": "Plan a save, s",
     "plan load": "Plan a load, s",
@@ -171,6 +199,13 @@ TABLES: dict[str, Callable[[Results], Table]] = {
         {"save": "Save", "blocked": "Time blocked", "load": "Load", "reshard": "Reshard"},
     ),
     "many": functools.partial(race, "2,000 small leaves, seconds", _SAVE_AND_LOAD),
+    "peers": functools.partial(race, "llm, seconds", _SAVE_AND_LOAD),
+    "peers_disk": functools.partial(
+        race, "llm on a disk, seconds", {"save": "Save", "cold load": "Cold load"}
+    ),
+    "cold": _cold,
+    "compression": functools.partial(race, "One thread", _COMPRESSION),
+    "compressed_link": _compressed_link,
     "release": _release,
     "accelerator": _accelerator,
     "engines": functools.partial(race, "llm, seconds", _SAVE_AND_LOAD),
@@ -183,7 +218,8 @@ TABLES: dict[str, Callable[[Results], Table]] = {
     "export": functools.partial(
         grid, "llm to safetensors", {"export": "Seconds", "export MiB": "MiB beyond the tree"}
     ),
-    "logs": _logs,
+    "logs": functools.partial(_with, "logs and metrics"),
+    "finite": functools.partial(_with, "the finite check"),
     "gpt2": functools.partial(race, "distilgpt2, seconds", _SAVE_AND_LOAD),
     "huge": functools.partial(race, "One 4 GiB array, seconds", _SAVE_AND_LOAD),
     "train": functools.partial(race, "Seconds", {"lost": "Training lost to one save"}),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from statistics import median
 
+from bench import peers
+from bench.release import PREVIOUS
 from bench.sections import Results
 from bench.tables import NAMES, is_dry_run, values
 
@@ -14,6 +16,8 @@ _SPEEDUPS = {  # how many times faster than each contender the native engine sho
     ("llm", "blocked"): {"uncompressed": 10},
     ("llm", "load"): {"orbax": 6, "uncompressed": 3.5, "safetensors": 1.8},
     ("llm", "reshard"): {"uncompressed": 2.5, "safetensors": 1.5},
+    ("peers", "save"): dict.fromkeys(["ztensor", "dcp"], 1.3),
+    ("peers", "load"): dict.fromkeys(peers.NAMES, 1.9),
     ("llm_disk", "save"): {"bare": 0.9},
     ("llm_disk", "save cpu"): {"uncompressed": 3},
     ("llm_disk", "cold load"): {"orbax": 1, "uncompressed": 1, "safetensors": 1, "bare": 1},
@@ -25,11 +29,17 @@ _SPEEDUPS = {  # how many times faster than each contender the native engine sho
     ("hosts", "save"): {"orbax": 2},
     ("hosts", "load"): {"orbax": 2},
 }
-_AGAINST_FIRST_RELEASE = ("save", "blocked", "load", "reshard", "cold load", "lost")
+_AGAINST_RELEASE = {"save": 1.02, **dict.fromkeys(["blocked", "load", "reshard", "cold load", "lost"], 1.1)}
 
 
 def checks(results: dict[str, Results]) -> list[list[str]]:
-    return [*_speedups(results), *_first_release(results), *_others(results), *_accelerator(results)]
+    return [
+        *_speedups(results),
+        *_release(results),
+        *_compression(results),
+        *_others(results),
+        *_accelerator(results),
+    ]
 
 
 def _speedups(results: dict[str, Results]) -> Iterable[list[str]]:
@@ -39,17 +49,35 @@ def _speedups(results: dict[str, Results]) -> Iterable[list[str]]:
             yield _ratio(f"{section} {figure}, against {NAMES[name]}", theirs, ours, least=least)
 
 
-def _first_release(results: dict[str, Results]) -> Iterable[list[str]]:
-    pairs = [(name, results[name], "native", "1.0.0") for name in ("llm", "many") if name in results]
-    pairs += [(name, results["release"], name, f"{name} 1.0.0") for name in results.get("release", ())]
-    for label, r, now, before in pairs:
-        for figure in _AGAINST_FIRST_RELEASE:
-            if before in r and figure in r[now][0]:
-                times = (values(r, name, figure) for name in (now, before))
-                yield _ratio(f"{label}: {figure} time, against 1.0.0's", *times, most=1.1)
+def _release(results: dict[str, Results]) -> Iterable[list[str]]:
+    for name in (r := results.get("release", {})):
+        for figure, most in _AGAINST_RELEASE.items():
+            if (before := f"{name} {PREVIOUS}") in r and figure in r[name][0]:
+                times = values(r, name, figure), values(r, before, figure)
+                yield _ratio(f"{name}: {figure} time, against {PREVIOUS}'s", *times, most=most)
+
+
+def _compression(results: dict[str, Results]) -> Iterable[list[str]]:
+    for model, least in (("SmolLM2", 32), ("GPT-2", 15.5)) if (r := results.get("compression")) else ():
+        yield _checked(f"bytes saved of {model}", 100 - r["native"][0][f"{model} stored"], "%", least=least)
+        for figure in (f"{model} compress", f"{model} decompress"):
+            for name in r.keys() & {"zstd", "zipnn"}:
+                times = values(r, "native", figure), values(r, name, figure)
+                yield _ratio(
+                    f"{figure} CPU, against {NAMES[name]}", *times, most=0.5 if name == "zstd" else 1
+                )
+    for figure in ("save", "load") if (r := results.get("compressed_link")) else ():
+        times = (values(r, "jaxckpt", f"{name} {figure}") for name in ("plain", "zstd"))
+        yield _ratio(f"{figure} on a slow link, compressed against not", *times, least=1.2)
 
 
 def _others(results: dict[str, Results]) -> Iterable[list[str]]:
+    if r := results.get("cold"):
+        times = (values(r, "native", figure) for figure in ("direct reads", "cold load"))
+        yield _ratio("cold load's rate, against direct reads with no checksum", *times, least=0.9)
+    if r := results.get("finite"):
+        times = (values(r, "llm", name) for name in ("with", "without"))
+        yield _ratio("llm save, time with the finite check against without", *times, most=1.05)
     if r := results.get("engines"):
         for figure in ("save", "load"):
             label = f"llm {figure}, tensorstore engine against Orbax uncompressed"
@@ -60,12 +88,12 @@ def _others(results: dict[str, Results]) -> Iterable[list[str]]:
             yield _ratio(label, values(r, name, "load"), values(r, name, "jaxckpt load"), least=1)
     if r := results.get("minio"):
         for scheme in ("http", "https"):
-            for figure, least in (("save", 2), ("load", 1.5)):
-                old, new = (values(r, f"{name} {scheme}", f"{figure} cpu") for name in ("1.0.0", "jaxckpt"))
+            for figure in ("save", "load"):
+                old, new = (values(r, f"{name} {scheme}", f"{figure} cpu") for name in (PREVIOUS, "jaxckpt"))
                 label = f"MinIO {figure} over {scheme}"
                 each = median(new) / values(r, f"jaxckpt {scheme}", "GiB")[0]
                 yield _checked(f"{label}: client CPU for each GiB", each, " s")
-                yield _ratio("the same, times less than 1.0.0", old, new, least=least)
+                yield _ratio(f"the same, against {PREVIOUS}'s", new, old, most=1.1)
     if r := results.get("local_tier"):
         ours, plain = r["local"][0]["checkpoints"], r["without"][0]["checkpoints"]
         yield _checked("checkpoints with local, against none", ours / max(plain, 1), "x", least=5)
@@ -170,11 +198,6 @@ def _accelerator(results: dict[str, Results]) -> Iterable[list[str]]:
         ("later save, against uncompressed Orbax", later("uncompressed", "save"), later("native", "save"), 2),
     ):
         yield _checked(f"accelerator: {label}", theirs / ours, "x", least=least)
-    if "1.0.0" in r:
-        ratio = later("1.0.0", "stall") / stalls["no room"][9]
-        yield _checked("accelerator: tenth stall with no room, against 1.0.0", ratio, "x", least=0.9)
-        ratio = later("small 1.0.0", "blocked") / later("small", "blocked")
-        yield _checked("accelerator: 2,000 small leaves blocked, against 1.0.0", ratio, "x", least=4)
     yield _checked("accelerator: host memory kept", r["native"][-1]["kept GiB"], " GiB", most=2.5)
 
 

@@ -8,13 +8,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 
 from bench import workloads
-from bench.contenders import contender
+from bench.contenders import contender, direct_reads
 from bench.timing import Figures, drop_cache, free_space, settle, timed
 
 
@@ -24,12 +26,13 @@ def save_and_load(
     folder: str,
     loads: list[str],
     cluster: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Iterator[Figures]:
-    """`loads` may have "load", "reshard", "cold load" and "jaxckpt load" (of this contender's files)."""
+    """`loads` may have "load", "reshard", "cold load", and of its files "jaxckpt load" and "direct reads"."""
     if cluster:
         jax.distributed.initialize(**cluster, cluster_detection_method="deactivate")
     Path(folder).mkdir(parents=True, exist_ok=True)
-    subject, like, trees = contender(name), workloads.abstract(workload), workloads.fresh(workload)
+    subject, like, trees = contender(name, **options), workloads.abstract(workload), workloads.fresh(workload)
     room = min(5 * workloads.nbytes(like) // 2 + 2**28, 9 * 2**30) // jax.process_count()
     for turn in itertools.count():
         path, tree = Path(folder, f"{name}{turn}"), next(trees)
@@ -43,12 +46,17 @@ def save_and_load(
             wait()
         expected = workloads.checksums(tree)
         del tree, wait
-        for kind in loads:
+        for kind in loads[:: -1 if turn % 2 else 1]:
             target = workloads.column_wise(like) if kind == "reshard" else like
             load = contender("native").load if kind == "jaxckpt load" else subject.load
-            if kind == "cold load":
+            if kind in ("cold load", "direct reads"):
                 drop_cache(path)
             settle(room)
+            if kind == "direct reads":
+                with timed(figures, kind):
+                    loaded = direct_reads(path)
+                del loaded
+                continue
             _together()
             with timed(figures, kind):
                 loaded = jax.block_until_ready(load(path, target))
@@ -65,21 +73,23 @@ def save_and_load(
         yield figures
 
 
-def with_and_without_logs(workload: str, folder: str) -> Iterator[Figures]:
-    """The same save with INFO lines going to a file, and with no listener, in alternating order."""
-    from jaxckpt.reporting import events, logs
+def with_and_without(feature: str, workload: str, folder: str) -> Iterator[Figures]:
+    """The same save with and without INFO "logs" to a file, or the "finite" check, in alternating order."""
+    from jaxckpt.reporting import events
+    from jaxckpt.saving import write
 
     Path(folder).mkdir(parents=True, exist_ok=True)
-    logging.getLogger("jaxckpt").addHandler(logging.FileHandler(Path(folder, "log")))
-    logging.getLogger("jaxckpt").setLevel(logging.INFO)
+    if feature == "logs":
+        logging.getLogger("jaxckpt").addHandler(logging.FileHandler(Path(folder, "log")))
+        logging.getLogger("jaxckpt").setLevel(logging.INFO)
+    off = {"logs": (events, "everywhere", []), "finite": (write, "FLOATS", {})}[feature]
     save, trees = contender("native").save, workloads.fresh(workload)
     for turn in itertools.count():
         figures: Figures = {}
         for name in ("with", "without") if turn % 2 else ("without", "with"):
-            events.everywhere[:] = [logs.listen] if name == "with" else []
             path, tree = Path(folder, f"{name}{turn}"), next(trees)
             settle(2 * workloads.nbytes(tree) + 2**28)
-            with timed(figures, name):
+            with mock.patch.object(*off) if name == "without" else nullcontext(), timed(figures, name):
                 save(path, tree)()
             del tree
             free_space(path)

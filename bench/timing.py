@@ -14,8 +14,6 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxckpt.runtime.memory import free_memory
-
 Figures = dict[str, float]
 _SPARE = 2**31
 _TOUCHERS = 4
@@ -52,6 +50,11 @@ def settle(nbytes: int) -> None:
             time.sleep(max(began + _REPORTING_SECONDS - time.monotonic(), 0))
 
 
+def free_memory() -> int:
+    """Not jaxckpt's own function, since this module also runs beside other releases and libraries."""
+    return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024
+
+
 def trim() -> None:
     """Make the C library give back the memory that has been freed."""
     ctypes.CDLL(None).malloc_trim(0)
@@ -69,6 +72,14 @@ def free_space(folder: Path) -> None:
     for file in folder.rglob("*"):
         if file.is_file():
             os.truncate(file, 0)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def drop_cache(folder: Path) -> None:

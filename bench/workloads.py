@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 Tree = Any
 _POOL = 2**25
+_LLM = (9, 1024, 4096, 32000, 1024)
 
 
 def llama_shapes(layers: int, width: int, hidden: int, vocabulary: int, kv_width: int) -> Tree:
@@ -58,9 +59,19 @@ def abstract(name: str) -> Tree:
         return {"table": jax.ShapeDtypeStruct((round(2**17 * scale), 2**13), jnp.float32, sharding=one)}
     if name == "gpt2":
         return with_adam({key: value.shape for key, value in _gpt2().items()}, jnp.float32, mesh)
-    shapes = llama_shapes(9, 1024, 4096, 32000, 1024)
+    shapes = llama_shapes(*_LLM)
     grown = jax.tree.map(lambda s: (round(s[0] * scale / 8) * 8, *s[1:]), shapes, is_leaf=_is_shape)
     return with_adam(grown, jnp.bfloat16, mesh)
+
+
+def llm_tensors() -> dict[str, tuple[tuple[int, ...], str]]:
+    """The shape and dtype of each leaf of `llm`, with no use of a device."""
+    leaves = jax.tree.leaves_with_path(llama_shapes(*_LLM), is_leaf=_is_shape)
+    return {
+        f"{part}.{jax.tree_util.keystr(path, simple=True, separator='.')}": (shape, dtype)
+        for part, dtype in (("params", "bfloat16"), ("mu", "float32"), ("nu", "float32"))
+        for path, shape in leaves
+    }
 
 
 def column_wise(tree: Tree) -> Tree:

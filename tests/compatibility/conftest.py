@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from bench.release import first_release, has_first_release
+from bench.release import build_release, in_history
 from tests.cluster import ROOT, Cluster
 from tests.needs import missing, need_native
 
@@ -16,9 +16,11 @@ from tests.compatibility import programs  # noqa: E402
 @pytest.fixture(scope="session")
 def old_checkout(tmp_path_factory):
     need_native()
-    if not has_first_release():
+    if not in_history("1.0.0"):
         missing("release 1.0.0 in the git history", "run `git fetch --unshallow`")
-    return first_release(tmp_path_factory.mktemp("old"), "README.md", "docs", "examples", "tests/test_api.py")
+    return build_release(
+        tmp_path_factory.mktemp("old"), "README.md", "docs", "examples", "tests/test_api.py", version="1.0.0"
+    )
 
 
 @pytest.fixture(scope="session")
