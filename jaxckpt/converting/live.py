@@ -48,7 +48,7 @@ def live_source(tree: Any, metadata: Any, store: Store, options: Options) -> Sou
 class _Tree:
     def __init__(self, tree: Any, metadata: Any, window: int, options: Options) -> None:
         self.window, self._ring = window, Ring(options, window)
-        self.root, self._values, keys, _ = describe(tree, 0, metadata)
+        self.root, self._values, keys, _, _ = describe(tree, 0, metadata)
         groups: dict[Any, MeshSpec] = {}
         self.arrays: list[ArrayInfo] = []
         for value, texts in zip(self._values, keys):

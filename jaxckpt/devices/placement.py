@@ -110,7 +110,7 @@ class Placement:
             if not isinstance(to, Mesh | Sharding | jax.Device):
                 raise TypeError(
                     f"to= gives {to!r} for {printable(leaf.path)}. "
-                    'Give "numpy", a device, a sharding, a Format, a Mesh, or a tree of those.'
+                    'Give "numpy", a device, a sharding, a Format, a Mesh, or a tree or function of those.'
                 )
             if not for_jax and (leaf.info.kind == "scalar" or not _jax_holds(leaf.info.dtype)):
                 return None  # such as a data loader's int64 state, in a tree that is sent to a mesh
@@ -137,7 +137,7 @@ class Placement:
             return _on_device(hardware.own(self._pool(spec.mesh))[0], spec.memory_kind, moved_to_cpu)
         place = self._fitted[spec.mesh]
         if isinstance(place, Mesh):
-            return _named(place, spec.partition, leaf.info.leaf_shape, spec.memory_kind)
+            return _named(place, spec.partition, leaf, spec.memory_kind)
         return _on_device(place, spec.memory_kind, True)
 
     def _on_mesh(self, leaf: Leaf, mesh: Mesh) -> Target:
@@ -147,7 +147,7 @@ class Placement:
             partition = apply_rules(leaf.logical_axes, self._rules or ())
         else:
             partition = partition_of(like) if like else saved.partition
-        return _named(mesh, partition, leaf.info.leaf_shape, self._spec(leaf).memory_kind)
+        return _named(mesh, partition, leaf, self._spec(leaf).memory_kind)
 
     def _spec(self, leaf: Leaf) -> Spec:
         """The saved spec, with the axes of `like`'s sharding in its place if that has any."""
@@ -241,10 +241,15 @@ def _make_mesh(mesh: MeshSpec, sizes: tuple[int, ...], devices: list[Device], le
     return Mesh(order.reshape(sizes), mesh.names, axis_types=types)
 
 
-def _named(mesh: Mesh, partition: Sequence[Any], shape: tuple[int, ...], memory_kind: str | None) -> Target:
+def _named(mesh: Mesh, partition: Sequence[Any], leaf: Leaf, memory_kind: str | None) -> Target:
     names = {str(name): name for name in mesh.axis_names}
-    fitted = fit_partition(partition, shape, dict(zip(names, mesh.axis_sizes)))
-    spec = PartitionSpec(*(tuple(names[name] for name in names_in(axes)) or None for axes in fitted))  # type: ignore[no-untyped-call]
+    fitted = fit_partition(partition, leaf.info.leaf_shape, dict(zip(names, mesh.axis_sizes)))
+    split = [tuple(names[name] for name in names_in(axes)) for axes in fitted]
+    # Whether an axis is reduced is part of an array's type, and decides how its gradient is summed.
+    free = {name for name, kind in zip(mesh.axis_names, mesh.axis_types) if kind == AxisType.Explicit}
+    free, like = free.difference(*split), _named_sharding(leaf.like)
+    sums = {name: free & getattr(like.spec, name) for name in ("reduced", "unreduced")} if like else {}
+    spec = PartitionSpec(*(axes or None for axes in split), **sums)  # type: ignore[no-untyped-call]
     kind = _supported(memory_kind, mesh.local_devices[0]) if memory_kind and mesh.local_devices else None
     return Target(NamedSharding(mesh, spec, memory_kind=kind))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import math
 from typing import Any
 
@@ -15,30 +14,15 @@ from jaxckpt.format.dtypes import EXTENDED
 
 
 def castable(value: npt.NDArray[Any], dtype: np.dtype[Any], leaf: str) -> npt.NDArray[Any]:
-    """`value`, ready to be cast to `dtype`. Rounding is silent; values out of range warn or raise."""
-    outside = unfit(value, dtype)
-    if outside is not None and all("float" in d.name or d.kind == "c" for d in (value.dtype, dtype)):
-        _warn_of_overflow(leaf, dtype)  # a mask's -1e9 may be meant to become -inf
-    elif outside is not None and dtype.kind == "b":
-        _warn_of_overflow(leaf, dtype)  # and its 255 to become True
-    elif outside is not None:
+    """`value`, ready to be cast to `dtype`. Rounding is silent, and a value out of range raises."""
+    if (outside := unfit(value, dtype)) is not None:
         raise MismatchError(
             f"{leaf or 'The array'} holds {outside}, which does not fit {dtype}.",
-            remedy="Ask for a wider dtype there, or clip the values with `transform`.",
+            remedy="Ask for a wider dtype there, or clip or convert the values with `transform`.",
             leaf=leaf,
         )
     # ml_dtypes cannot convert between every pair of its own types; float32 holds them all exactly.
     return value if np.can_cast(value.dtype, dtype, "unsafe") else value.astype(np.float32)
-
-
-@functools.lru_cache(maxsize=4096)  # a large leaf is cast in many parts
-def _warn_of_overflow(leaf: str, dtype: np.dtype[Any]) -> None:
-    logging.getLogger("jaxckpt").warning(
-        "%s holds values that %s cannot represent, which become %s. Ask for a wider dtype.",
-        leaf or "The array",
-        dtype,
-        "True" if dtype.kind == "b" else "infinite, NaN or clipped",
-    )
 
 
 def unfit(value: npt.NDArray[Any], dtype: np.dtype[Any]) -> Any:
@@ -82,8 +66,7 @@ def _range(dtype: np.dtype[Any]) -> tuple[float, float, frozenset[str]]:
     if "int" in dtype.name:
         room = ml_dtypes.iinfo(dtype.name)  # type: ignore[no-untyped-call]
         return int(room.min) - 1, int(room.max) + 1, frozenset()
-    # bfloat16 has float32's exponents, so that commonest of casts needs no pass over the values.
-    info = ml_dtypes.finfo(np.float32 if dtype.name == "bfloat16" else dtype.name)  # type: ignore[no-untyped-call]
+    info = ml_dtypes.finfo(dtype.name)  # type: ignore[no-untyped-call]
     most = float(info.max) + 2.0 ** (info.maxexp - info.nmant - 2)
     with np.errstate(all="ignore"):
         kept = np.array([math.inf, math.nan], np.float32).astype(dtype).real.astype(np.float32)

@@ -198,7 +198,8 @@ def _encode(x: Any) -> object:
     if cls is EnumMember:
         return {"type": "enum", "class": _encode(x.enum), "name": _encode(x.name), "value": _encode(x.value)}
     if cls is Placeholder:
-        return {"type": "named", "name": _encode(x.name)}
+        left_out = {"left_out": _encode(dict(x.left_out))} if x.left_out else {}
+        return {"type": "named", "name": _encode(x.name), **left_out}
     if cls is ScalarType:
         return {"type": "dtype", "name": x.name, "form": "jax" if x.jax else "numpy"}
     if isinstance(x, np.dtype):
@@ -214,7 +215,7 @@ def _decode(obj: Any, depth: int) -> Any:
         return obj
     tag = None if type(obj) is list else field(obj, "type", str)
     if tag is not None and tag not in ("tuple", "dict"):
-        return _decode_scalar(obj, tag)
+        return _decode_scalar(obj, tag, depth)
     if depth >= limits.NESTING:
         raise ValueError(f"a value nests more than {limits.NESTING} deep")
     if tag is None:
@@ -226,7 +227,7 @@ def _decode(obj: Any, depth: int) -> Any:
     return {key: _decode(value, depth + 1) for key, value in zip(keys, values)}
 
 
-def _decode_scalar(obj: Any, tag: str) -> Any:
+def _decode_scalar(obj: Any, tag: str, depth: int = 0) -> Any:
     if tag == "int":
         return int.from_bytes(field(obj, "bytes", bytes), "big", signed=True)
     if tag == "str":
@@ -234,7 +235,10 @@ def _decode_scalar(obj: Any, tag: str) -> Any:
     if tag == "complex":
         return complex(field(obj, "real", float), field(obj, "imag", float))
     if tag == "named":
-        return Placeholder(_text(obj, "name"))
+        left_out = _decode(obj["left_out"], depth) if "left_out" in obj else {}
+        if not _are_checksums(left_out):
+            raise ValueError(f"a function has {shown(obj['left_out'])} for its left_out")
+        return Placeholder(_text(obj, "name"), tuple(left_out.items()))
     if tag == "enum":
         value = obj.get("value")
         if type(value) is dict and value.get("type") in ("int", "str", "complex"):
@@ -281,6 +285,10 @@ def _keys_of(obj: Any, kind: str, count: int) -> tuple[Any, ...]:
     return ()
 
 
+def _are_checksums(x: Any) -> bool:
+    return type(x) is dict and all(type(path) is type(checksum) is str for path, checksum in x.items())
+
+
 _INFO_CHECKS: dict[str, Callable[[Any], bool]] = {
     "class": lambda x: type(x) is str,
     "name": lambda x: type(x) is str,
@@ -288,6 +296,7 @@ _INFO_CHECKS: dict[str, Callable[[Any], bool]] = {
     "axes": are_axes,
     "rules": lambda x: True,
     "metadata": lambda x: type(x) is dict and all(type(key) is str for key in x),
+    "left_out": _are_checksums,
     "own_flatten": lambda x: type(x) is bool,
     "tie": lambda x: type(x) is int,
 }

@@ -75,6 +75,7 @@ class Placeholder:
     """Stands for a function or marker object, of which only the name was saved."""
 
     name: str
+    left_out: tuple[tuple[str, str], ...] = ()  # the path and checksum of each piece of state in it
 
     def __repr__(self) -> str:
         return f"<{printable(self.name)}: saved by name only; load with `like` to get it back>"

@@ -84,7 +84,10 @@ def _leaf_info(leaf: Leaf, arrays: Sequence[ArrayInfo | ArrayRecord]) -> LeafInf
         value = leaf.node.value
         names = (name for cls, name in _TYPE_NAMES.items() if isinstance(value, cls))
         return LeafInfo(dtype=next(names, type(value).__name__), value=revived(value))
-    info = arrays[leaf.node.array]
+    return array_info(arrays[leaf.node.array], leaf.logical_axes)
+
+
+def array_info(info: ArrayInfo | ArrayRecord, logical_axes: tuple[Any, ...] | None) -> LeafInfo:
     spec = info.spec if info.spec and info.spec.mesh.names else None
     dtype = np.dtype(info.dtype) if isinstance(info.dtype, str) and info.dtype not in EXTENDED else info.dtype
     return LeafInfo(
@@ -92,7 +95,7 @@ def _leaf_info(leaf: Leaf, arrays: Sequence[ArrayInfo | ArrayRecord]) -> LeafInf
         dtype=f"key<{info.key_impl}>" if info.key_impl else dtype,
         spec=spec.partition if spec else None,
         mesh=dict(zip(spec.mesh.names, spec.mesh.sizes)) if spec else None,
-        logical_axes=leaf.logical_axes,
+        logical_axes=logical_axes,
         memory_kind=info.spec.memory_kind if info.spec else None,
         nbytes=info.nbytes,
         finite=info.finite,

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxckpt.devices import hardware
-from jaxckpt.errors import CheckpointError, StorageError
+from jaxckpt.errors import CheckpointError, MismatchError, StorageError
 from jaxckpt.format.dtypes import floating_dtype
+from jaxckpt.format.nodes import Branch, Node
+from jaxckpt.inspecting.api import array_info
 from jaxckpt.loading.handle import LoadHandle
 from jaxckpt.loading.read import same_bytes
 from jaxckpt.loading.run import Load
@@ -29,9 +33,10 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import locate, read_store
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.storage.base import Store
-from jaxckpt.tree.match import match
+from jaxckpt.tree import stateful
+from jaxckpt.tree.match import Match, Wanted, match
+from jaxckpt.tree.messages import as_migration, shown
 from jaxckpt.tree.patterns import Transform
-from jaxckpt.tree.roots import with_either_root
 from jaxckpt.tree.surgery import Rename
 
 T = TypeVar("T")
@@ -55,6 +60,13 @@ class LoadArgs(TypedDict, total=False):
     dtype: Any
     plain: bool
     options: Options | None
+
+
+class Resuming(NamedTuple):
+    """What `resume` adds to a load."""
+
+    migrations: Sequence[LoadArgs] = ()  # further arguments, tried in order if the step does not fit without
+    init: Callable[[], Any] | None = None  # gives values to the abstract leaves that are not loaded
 
 
 @overload
@@ -88,7 +100,8 @@ def load(
             `hf://owner/name`. A path below a checkpoint, such as `runs/gpt/400/params`, is that subtree.
         like: A tree of arrays or `ShapeDtypeStruct`s, or a module, whose structure, classes, shardings and
             layouts the result takes. It is not changed. `...` in it stands for a subtree as saved.
-        to: `"numpy"`, a device, a sharding, a `Format`, a `Mesh`, or a tree or prefix of those.
+        to: `"numpy"`, a device, a sharding, a `Format`, a `Mesh`, or a tree or prefix of those. Or a
+            function of each array's path and `LeafInfo`, which returns one of those or None.
         rules: Pairs of a logical axis name and mesh axes, as in Flax, for loading onto a mesh.
         select: Globs of the leaves to load. `*` stays within a key, `**` crosses keys, and `!` excludes.
         rename: A dict of path prefixes, or a function from a saved path to a new one, to None, to
@@ -110,23 +123,70 @@ def load(
 
 
 def load_from(
-    store: Store | HubPath, like: Any, args: LoadArgs, options: Options, opened: Source | None = None
+    store: Store | HubPath,
+    like: Any,
+    args: LoadArgs,
+    options: Options,
+    opened: Source | None = None,
+    resuming: Resuming | None = None,
 ) -> Any:
     """`load`, from a checkpoint that may be `opened` already. `args` has no "options"."""
     _check_arguments(like, args)
+    migrations, init = resuming or Resuming()
 
-    def read(source: Source) -> Any:
+    def read(args: LoadArgs, sharing: Sharing | None, source: Source) -> Any:
+        # No object's state is set until every process has its tree.
         with sharing.step() if sharing else contextlib.nullcontext():
-            loading, build = _prepare(source, like, args, options, operation, sharing)
+            loading, build = _prepare(source, like, args, options, operation, sharing, init)
             with progress_bar(f"Loading {source.url}", operation, options):
                 leaves = loading.run()
-        return build(leaves)
+            with stateful.deferred() as changes:
+                tree = build(leaves)
+        stateful.apply(changes)
+        return tree
 
     with Operation("load", store.url) as operation:
         operation.emit("open")
-        shared = _is_shared(options, opened)
-        with shared_load(options, operation) if shared else contextlib.nullcontext() as sharing:
-            return read_store(store, options, read, opened)
+        shared, errors = _is_shared(options, opened), []
+        for migration in (LoadArgs(), *migrations):
+            try:
+                with shared_load(options, operation) if shared else contextlib.nullcontext() as sharing:
+                    return read_store(
+                        store, options, functools.partial(read, args | migration, sharing), opened
+                    )
+            except MismatchError as error:
+                if resuming is None:
+                    raise
+                errors.append(error.with_traceback(None))  # the frames keep arrays alive
+        raise _no_migration_fits(errors)
+
+
+def migrations_of(migrate: LoadArgs | Sequence[LoadArgs] | None, like: Any) -> list[LoadArgs]:
+    """The `migrate` of `resume` as a list. It is checked now, though only an old step uses it."""
+    given: Any = [] if migrate is None else migrate if isinstance(migrate, list | tuple) else [migrate]
+    for migration in given:
+        if not issubclass(type(migration), Mapping):
+            raise TypeError(
+                '`migrate` takes a dict of arguments of `load`, such as {"rename": {"old": "new"}}, or a '
+                f"list of them, not {migration!r}."
+            )
+        if unknown := [name for name in migration if name not in LoadArgs.__optional_keys__ - {"options"}]:
+            names = ", ".join(name for name in LoadArgs.__annotations__ if name != "options")
+            raise TypeError(
+                f"`migrate` has the key {unknown[0]!r}. It takes these arguments of `load`: {names}."
+            )
+        _check_arguments(like, migration)
+    return [{**migration} for migration in given]  # type: ignore[typeddict-item]
+
+
+def _no_migration_fits(errors: Sequence[MismatchError]) -> MismatchError:
+    """One error, from that of the step as it is and that of each migration. The last gives the remedy."""
+    problem, *details = errors[0].problem.split("\n")
+    for number, error in enumerate(errors[1:]):
+        first, *rest = error.problem.split("\n")
+        details += [f"With migrate{f'[{number}]' * (len(errors) > 2)}: {first}", *rest]
+    last = errors[-1]
+    return MismatchError(problem, details=details, remedy=as_migration(last.remedy), leaf=last.leaf)
 
 
 def _is_shared(options: Options, opened: Source | None = None) -> bool:
@@ -222,6 +282,7 @@ def _prepare(
     options: Options,
     operation: Operation,
     sharing: Sharing | None = None,
+    init: Callable[[], Any] | None = None,
 ) -> tuple[Load, Build]:
     """Match the checkpoint with `like`, and place and plan its leaves."""
     matching: Any = {name: value for name, value in args.items() if name != "rules"}
@@ -230,12 +291,62 @@ def _prepare(
     matching.update(process=process(options), weak_from_like=not source.records_weak_types)
     if source.format != "jaxckpt":
         matching["equal"] = functools.partial(same_bytes, source)
-    fit = functools.partial(match, arrays=source.arrays, like=like, where=source.url, absent=source.absent)
+    built = []
+
+    def initial() -> Any:
+        built.append(True)
+        assert init is not None
+        return init()
+
+    matching.update(
+        arrays=source.arrays, like=like, where=source.url, absent=source.absent, init=init and initial
+    )
     with gc_paused():
-        wanted, build = with_either_root(
-            source.root, source.other_root, like, lambda root: fit(root, **matching)
-        )
+        wanted, build = _with_either_root(source, like, functools.partial(match, **matching))
+    if built:
+        gc.collect()  # a module that refers to itself would keep the whole initial state on the devices
+    if args.get("to") is not None:
+        wanted = [_with_target(leaf, source) for leaf in wanted]
     return Load(source, wanted, args.get("rules"), options, operation, sharing), build
+
+
+def _with_either_root(source: Source, like: Any, fit: Callable[[Node], Match]) -> Match:
+    """`like` may describe a one-item Orbax step with or without the item's name.
+
+    If neither fits, the error is for the root that `like` resembles.
+    """
+
+    def is_named(node: Node) -> bool:
+        if not isinstance(node, Branch) or node.kind != "dict":
+            return False
+        return all(key in like if isinstance(like, Mapping) else hasattr(like, str(key)) for key in node.keys)
+
+    if (other := source.other_root) is None:
+        return fit(source.root)
+    # The order matters under `partial`, where one path in common is enough for the wrong root to fit.
+    first, second = sorted([source.root, other], key=lambda root: not is_named(root))
+    try:
+        return fit(first)
+    except MismatchError:
+        with contextlib.suppress(MismatchError):
+            return fit(second)
+        raise
+
+
+def _with_target(leaf: Wanted, source: Source) -> Wanted:
+    """If the leaf's share of `to` is a function, ask it. A Mesh is callable as a decorator."""
+    if not callable(leaf.to) or isinstance(leaf.to, Mesh):
+        return leaf
+    saved = source.arrays[leaf.origin] if isinstance(leaf.origin, int) else None
+    unchanged = (
+        saved and not leaf.convert and (saved.shape, saved.dtype) == (leaf.info.shape, leaf.info.dtype)
+    )
+    info = array_info(leaf.info if unchanged else leaf.info._replace(finite=None), leaf.logical_axes)
+    try:
+        return leaf._replace(to=leaf.to(leaf.path, info))
+    except Exception as error:
+        error.add_note(f"Raised by `to` on {shown(leaf.path)}.")
+        raise
 
 
 def _check_arguments(like: Any, args: LoadArgs) -> None:

@@ -19,6 +19,7 @@ from jaxckpt.reporting.text import array_text
 from jaxckpt.saving.plan import Array, SavePlan, chunk_target
 from jaxckpt.saving.staging import Staging
 from jaxckpt.saving.write import raw_bytes
+from jaxckpt.tree.unsaved import left_out_of
 
 _SHOWN = 10
 
@@ -39,7 +40,7 @@ def check_agreement(group: ProcessGroup, plan: SavePlan, staging: Staging, url: 
     structure = _digest(encode_node(root))
     if group.agree(_digest([call, arrays, structure]), lambda digests: len(set(digests)) == 1):
         return
-    tree = {}
+    tree = {path: f"the unsaved {checksum}" for path, checksum in left_out_of(root).items()}
     for leaf in leaves(root):
         if isinstance(leaf.node, ArrayRef):
             _check_spread(plan.arrays[leaf.node.array], group)

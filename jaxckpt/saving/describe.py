@@ -46,7 +46,7 @@ def describe_save(
 ) -> tuple[SavePlan, Staging]:
     """The plan, and what supplies its bytes. Neither has anything to close before `Staging.snapshot`."""
     metadata = decode_value(encode_value(metadata))  # checked now, and safe from the caller's later changes
-    root, values, all_keys, shared = describe(tree, group.index, metadata)
+    root, values, all_keys, shared, left_out = describe(tree, group.index, metadata)
     target, ring = chunk_target(options), Ring(options, store.window)
     kinds: dict[Any, _Kind] = {}
     groups: dict[Any, MeshSpec] = {}
@@ -69,7 +69,16 @@ def describe_save(
         arrays.append(Array(keys, known.info, known.grid, known.host_local and together > 1))
     side_files = {} if group.index else checked_files(files)
     plan = plan_save(
-        root, metadata, arrays, shared, store, options, group.index, group.count, files=side_files
+        root,
+        metadata,
+        arrays,
+        shared,
+        store,
+        options,
+        group.index,
+        group.count,
+        files=side_files,
+        left_out=left_out,
     )
     return plan, Staging([array.grid for array in arrays], sources, ring)
 

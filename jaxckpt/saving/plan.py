@@ -47,6 +47,7 @@ class SavePlan:
     process: int
     process_count: int
     side_files: Mapping[str, SideFile]
+    left_out: Mapping[str, str]  # by path, the checksum of each array in the tree that is not saved
 
     @property
     def nbytes(self) -> int:
@@ -112,6 +113,7 @@ def plan_save(
     process_count: int = 1,
     *,
     files: Mapping[str, SideFile] | None = None,
+    left_out: Mapping[str, str] | None = None,
 ) -> SavePlan:
     check_sizes(files or {}, store)
     if sum([array.grid.count for array in arrays]) > limits.CHUNKS:
@@ -128,5 +130,5 @@ def plan_save(
     largest_pack = min(store.window // 2, max(store.largest_pack, 4 * options.pack_below))
     return SavePlan(
         root, metadata, arrays, shared, [*common, *own], options, largest_pack, process, process_count,
-        files or {},
+        files or {}, left_out or {},
     )  # fmt: skip

@@ -55,10 +55,16 @@ class PerProcess(Generic[T]):
         state = load(path, {"model": model, "data": PerProcess(...)})
         loader.set_state(state["data"].value)
 
-    Loaded by another number of processes with no `like`, `value` is the list of every process's value.
+    If the number of processes has changed, `reshard` in `like` is called with the list of the saved values,
+    and returns this process's. With no `like`, `value` is then that list.
     """
 
     value: T
+    reshard: Callable[[list[Any]], Any] | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.reshard is not None and not callable(self.reshard):
+            raise TypeError(f"`reshard` takes a function of the list of saved values, not {self.reshard!r}.")
 
 
 class Registration(NamedTuple):
@@ -134,27 +140,52 @@ def split_pytree(x: Any) -> Container | None:
     if len(set(keys)) < len(keys):
         keys = list(range(len(keys)))
     children = [child for _, child in flat]
-    if isinstance(x, functools.partial):
-        static = [("func", x.func)]
-    else:
-        static = possible_weights([(None, treedef.node_data()[1])])
+    static = [("func", x.func)] if isinstance(x, functools.partial) else [(None, treedef.node_data()[1])]
     return Container(
-        "object", keys, children, treedef.unflatten, {"class": class_name(type(x))}, static=static
+        "object",
+        keys,
+        children,
+        treedef.unflatten,
+        {"class": class_name(type(x))},
+        static=may_hold_arrays(static),
     )
 
 
-def possible_weights(items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """The arrays and callables among the values or in their plain containers, each with its value's key."""
-    found, seen = [], set()
-    waiting = [item for item in items if type(item[1]) not in BASIC]
+def split_equinox_state(x: Any) -> Container | None:
+    """The top level of an `eqx.nn.State`, keyed by its markers and not by position."""
+    if not is_instance(x, "equinox.nn", "State"):
+        return None
+    try:
+        children, markers = x.tree_flatten()
+    except ValueError:
+        problem = "is an Equinox State that has been replaced"
+        raise Unsupported(problem, "Use the one that `set` returned.") from None
+    if not all(isinstance(marker, str | int) for marker in markers):
+        problem = "is an Equinox State whose entries have no names"
+        raise Unsupported(problem, "Make it with `eqx.nn.make_with_state`.")
+    rebuild = functools.partial(type(x).tree_unflatten, markers)
+    return Container("object", markers, children, rebuild, {"class": class_name(type(x))})
+
+
+def may_hold_arrays(items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """The pairs whose values are more than numbers, text and tuples of those."""
+    return [item for item in items if type(item[1]) not in BASIC and not _is_basic(item[1])]
+
+
+def named_static(holder: Any, static: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """A pytree's auxiliary data has no keys, so its parts are named by the attributes that hold them."""
+    names = {id(value): name for name, value in attributes(holder).items()} if static else {}
+    named, waiting = [], list(static)
     for key, value in waiting:
-        if callable(value) or is_array(value):
-            found.append((key, value))
-        elif issubclass(type(value), (tuple, list, dict)) and id(value) not in seen:
-            seen.add(id(value))
-            inside = value.values() if isinstance(value, dict) else value
-            waiting += [(key, item) for item in inside if type(item) not in BASIC]
-    return found
+        if key is None and id(value) not in names and isinstance(value, tuple):
+            waiting += may_hold_arrays((None, item) for item in value)
+        else:
+            named.append((names.get(id(value), "<static>") if key is None else key, value))
+    return named
+
+
+def _is_basic(x: Any) -> bool:
+    return type(x) is tuple and all(type(item) in BASIC or _is_basic(item) for item in x)
 
 
 def own_flatten(x: Any, by_fields: Container) -> Container:

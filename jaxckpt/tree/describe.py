@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import logging
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,9 +29,9 @@ from jaxckpt.format.nodes import (
     recorded_key,
     with_parts,
 )
-from jaxckpt.format.paths import key_text
-from jaxckpt.reporting.text import size_text, some
-from jaxckpt.tree import callables, equinox, flax, stateful
+from jaxckpt.format.paths import joined, key_text
+from jaxckpt.reporting.text import size_text
+from jaxckpt.tree import flax, stateful, static
 from jaxckpt.tree.containers import (
     BY_CLASS,
     Container,
@@ -43,6 +42,7 @@ from jaxckpt.tree.containers import (
     is_instance,
     own_flatten,
     split_dataclass,
+    split_equinox_state,
     split_mapping,
     split_pytree,
 )
@@ -55,6 +55,7 @@ class Description(NamedTuple):
     arrays: list[Any]  # the tree's own jax.Array, np.ndarray and np.generic leaves
     keys: list[Texts]  # for each array, the text of each key of its first path
     shared: int  # how many arrays are outside any PerProcess; those come first
+    left_out: static.Checksums  # of the state that is not saved, which `root` records too
 
 
 def describe(tree: Any, process: int = 0, metadata: Any = None) -> Description:
@@ -75,18 +76,7 @@ def describe(tree: Any, process: int = 0, metadata: Any = None) -> Description:
             return (walk.node(*next(parts)),)
 
         root = with_parts(root, next_part)
-    if walk.dropped:
-        _warn_once(some(list(walk.dropped), 3))
-    return Description(root, walk.arrays, walk.keys, shared)
-
-
-@functools.cache
-def _warn_once(dropped: str) -> None:
-    logging.getLogger("jaxckpt").warning(
-        "This state is not saved, as callables and static attributes come from `like`: %s. If it changes "
-        "during training, make it a leaf of the tree, or teach jaxckpt its holder's type with `register`.",
-        dropped,
-    )
+    return Description(root, walk.arrays, walk.keys, shared, walk.left_out)
 
 
 def split(x: Any) -> Container | None:
@@ -107,13 +97,14 @@ def split(x: Any) -> Container | None:
     if cls is collections.OrderedDict:
         return split_mapping("ordered_dict", x, cls)
     if cls is PerProcess:
-        return Container("per_process", (0,), (x.value,), lambda c: PerProcess(c[0]))
+        reshard = x.reshard
+        return Container("per_process", (0,), (x.value,), lambda c: PerProcess(c[0], reshard))
     if cls is stateful.Stateful:
         return Container("", (), (stateful.state_of(x.obj),), lambda _: x)
     if isinstance(x, tuple) and hasattr(cls, "_fields"):
         rebuild = functools.partial(tuple.__new__, cls)
         return own_flatten(x, Container("namedtuple", cls._fields, x, rebuild, {"class": class_name(cls)}))
-    return flax.split(x, split) or equinox.split(x) or split_pytree(x) or split_dataclass(x)
+    return flax.split(x, split) or split_equinox_state(x) or split_pytree(x) or split_dataclass(x)
 
 
 def stored_keys(keys: Sequence[Any]) -> tuple[tuple[Any, ...], Texts]:
@@ -149,8 +140,8 @@ class _Walk:
         self.parts: list[tuple[Any, Texts, int, int]] = []
         self.in_part = False
         self.ties = 0
-        self.callables: dict[int, tuple[Any, callables.State | None]] = {}
-        self.dropped: list[str] = []
+        self.search = static.Search()
+        self.left_out: static.Checksums = {}
         self.size = size  # of the values and keys in the manifest
         self.leaf_count, self.characters = 1, 0
 
@@ -167,7 +158,7 @@ class _Walk:
             container = split(x)
             if container is None:
                 return self.leaf(x, texts)
-            return self.branch(x, _as_stored(container), texts, depth, path_length)
+            return self.branch(x, container, texts, depth, path_length)
         except Unsupported as error:
             raise error.at(texts) from None
 
@@ -184,9 +175,11 @@ class _Walk:
             )
             return Branch(kind, (0,), (Value(None),))
         keys, key_texts = stored_keys(container.keys)
-        self.store(keys if kind not in SEQUENCES else (), container.info)
-        for key, value in container.static:
-            self.static(x, kind, key, value, texts)
+        info = container.info
+        if container.static and (checksums := self.search.in_static(x, container.static)):
+            self.check_fields(x, container)
+            info = {**(info or {}), "left_out": self.leave_out(checksums, texts)}
+        self.store(keys if kind not in SEQUENCES else (), info)
         parts = len(self.parts)
         self.open[id(x)] = container.empty is not None
         if kind not in WRAPPERS:
@@ -197,29 +190,28 @@ class _Walk:
         else:
             children = [self.node(container.children[0], texts, depth + 1, path_length)]
         del self.open[id(x)]
-        if container.info:
-            node = Branch(kind, keys, tuple(children), container.info)
-        else:
-            node = Branch(kind, keys, tuple(children))
+        node = Branch(kind, keys, tuple(children), info) if info else Branch(kind, keys, tuple(children))
         if container.shared and parts == len(self.parts):
             self.seen[id(x)] = x, node
         return node
 
-    def static(self, x: Any, kind: str, key: Any, value: Any, texts: Texts) -> None:
-        """Report the arrays in a `value` that `x` leaves out."""
-        if not (state := self.state_in(value)) or not state.may_be_weights:
+    def check_fields(self, x: Any, container: Container) -> None:
+        """Refuse a callable dataclass that has weights outside its fields."""
+        if container.kind != "object" or not callable(x) or not dataclasses.is_dataclass(x):
             return
-        path = "/".join(texts if key is None else (*texts, str(key)))
-        if key is None:
-            self.dropped.append(f"{state.text} in a static field of {f'`{path}`' if path else 'the root'}")
-        elif state.is_weights and kind == "object" and callable(x) and dataclasses.is_dataclass(x):
-            remedy = "Declare it, as with `dataclasses.field(init=False)`."
-            raise Unsupported(
-                f"holds {state.text} in `{key}`, which is not a field and would not be saved",
-                callables.remedy(x) if is_instance(x, "flax.linen", "Module") else remedy,
-            )
-        else:
-            self.dropped.append(f"{state.text} in the static `{path}`")
+        for key, value in container.static:
+            if key is not None and (weights := self.search.weights(value)):
+                remedy = "Declare it, as with `dataclasses.field(init=False)`."
+                raise Unsupported(
+                    f"holds an array{weights.place} in `{key}`, which is not a field and would not be saved",
+                    static.remedy(x) if is_instance(x, "flax.linen", "Module") else remedy,
+                )
+
+    def leave_out(self, checksums: static.Checksums, texts: Texts) -> static.Checksums:
+        """Note the checksums of what the node at `texts` leaves out. Returns those that are known."""
+        known = {path: checksum for path, checksum in checksums.items() if checksum != static.UNKNOWN}
+        self.left_out.update({joined(*texts, path): checksum for path, checksum in known.items()})
+        return known
 
     def again(self, node: Node, texts: Texts, depth: int, path_length: int) -> Node:
         """Count a subtree that appears once more, and tie its variables."""
@@ -252,21 +244,14 @@ class _Walk:
         if (value := recorded(x)) is not NOT_A_VALUE:
             self.store(value)
             return Value(value)
-        if (named := callables.placeholder(x)) is None:
+        if (named := static.placeholder(x)) is None:
             raise unsupported_leaf(x)
-        if state := self.state_in(x):
-            if state.is_weights:
-                problem = (
-                    f"is of type {type(x).__name__} and holds {state.text}, but only its name would be saved"
-                )
-                raise Unsupported(problem, callables.remedy(x))
-            self.dropped.append(f"{state.text} in `{'/'.join(texts)}`")
+        if weights := self.search.weights(x):
+            problem = f"is of type {type(x).__name__} and holds an array{weights.place}"
+            raise Unsupported(f"{problem}, but only its name would be saved", static.remedy(x))
+        if checksums := self.search.in_function(x):
+            named = Placeholder(named.name, tuple(self.leave_out(checksums, texts).items()))
         return Value(named)
-
-    def state_in(self, x: Any) -> callables.State | None:
-        if id(x) not in self.callables:  # layers share their activations and initializers
-            self.callables[id(x)] = x, callables.state_in(x)
-        return self.callables[id(x)][1]
 
     def store(self, *values: Any) -> None:
         self.size += stored_size(values)
@@ -298,30 +283,6 @@ class _Walk:
         return ArrayRef(len(self.arrays) - 1)
 
 
-def _as_stored(container: Container) -> Container:
-    """Store a class with a custom flatten by its fields, if the extra fields are only values and functions.
-
-    Release 1.0.0 knows only the fields, so it can then load the tree into a `like`.
-    """
-    if (fields := container.by_fields) is None:
-        return container
-    children = set(map(id, container.children))
-    static = [child for child in fields.children if id(child) not in children and not _is_function(child)]
-    if children - set(map(id, fields.children)) or recorded_key(tuple(static)) is NOT_A_VALUE:
-        return container
-    return (
-        fields._replace(info={**(fields.info or {}), "own_flatten": True})
-        if fields.kind != "state"
-        else fields
-    )
-
-
-def _is_function(x: Any) -> bool:
-    """Whether `x` is a callable that its name describes fully."""
-    named = callable(x) and callables.placeholder(x) is not None
-    return named and split(x) is None and callables.state_in(x) is None
-
-
 def unsupported_leaf(x: Any) -> Unsupported:
     """Why a checkpoint cannot hold the leaf `x`, and what to do."""
     if x is ...:
@@ -334,7 +295,7 @@ def unsupported_leaf(x: Any) -> Unsupported:
         )
     remedy = f"Convert it, or teach jaxckpt the type with `jaxckpt.register({type(x).__name__}, ...)`."
     if stateful.has_methods(x) or any(str(base.__module__).startswith("keras.") for base in type(x).__mro__):
-        remedy = callables.remedy(x)
+        remedy = static.remedy(x)
     for base, plain in ((dict, "dict"), (list | set | frozenset | range, "list"), (bytearray, "bytes")):
         if isinstance(x, base):
             remedy = remedy.replace("Convert it", f"Convert it to {plain}")

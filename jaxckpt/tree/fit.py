@@ -19,9 +19,9 @@ from jaxckpt.format.casts import unfit
 from jaxckpt.format.dtypes import EXTENDED, dtype_name, dtype_named, is_floating, is_numeric
 from jaxckpt.format.nodes import EnumMember, Placeholder, ScalarType, recorded, revived
 from jaxckpt.reporting.text import array_text
-from jaxckpt.tree.callables import placeholder
 from jaxckpt.tree.containers import is_abstract, is_array
 from jaxckpt.tree.messages import Difference, info_text, mismatch, shown, value_text
+from jaxckpt.tree.static import placeholder
 
 Array = npt.NDArray[Any]
 NUMBERS = (bool, int, float, complex)
@@ -273,8 +273,8 @@ def _shape_fix(saved: tuple[int, ...], wanted: tuple[int, ...]) -> str:
         order = [wanted[:i].count(size) for i, size in enumerate(wanted)]  # equal sizes keep their order
         axes = tuple([j for j, s in enumerate(saved) if s == size][n] for size, n in zip(wanted, order))
         function = "np.transpose" if len(saved) == 2 else f"lambda x: x.transpose{axes}"
-        check = " Some axes have the same size, so check their order." if any(order) else ""
-        return f"To transpose a leaf as it loads, pass transform={{path: {function}}}.{check}"
+        check = "Some axes have the same size, so check their order. " if any(order) else ""
+        return f"{check}To transpose a leaf as it loads, pass transform={{path: {function}}}."
     # Resizing keeps each value at its index, which scrambles a leaf whose axes were moved or regrouped.
     if len({old < new for old, new in zip(saved, wanted) if old != new}) > 1:
         return "If a leaf's axes were moved or regrouped, pass a `transform` that transposes or reshapes it."

@@ -20,8 +20,9 @@ from jaxckpt.tree.containers import (
     is_abstract,
     is_array,
     is_instance,
+    may_hold_arrays,
+    named_static,
     own_flatten,
-    possible_weights,
     split_mapping,
     split_pytree,
 )
@@ -34,7 +35,8 @@ def split(x: Any, split_any: Split) -> Container | None:
     if type(x) is _InModule:
         inner = x.container
         state = _only_state(inner.keys, inner.children, (), inner.rebuild, split_any)
-        return state._replace(by_fields=inner.by_fields and split(_InModule(inner.by_fields), split_any))
+        by_fields = inner.by_fields and split(_InModule(inner.by_fields), split_any)
+        return state._replace(by_fields=by_fields, static=[*state.static, *x.static])
     return _nnx(x, split_any) or _linen(x)
 
 
@@ -49,7 +51,7 @@ def _linen(x: Any) -> Container | None:
         return box
     info = {"class": class_name(type(x))}
     info |= _storable({"axes": _axes(getattr(x, "names", None)), "rules": getattr(x, "rules", None)})
-    return Container("box", (), box.children, box.rebuild, {k: v for k, v in info.items() if v is not None})
+    return box._replace(kind="box", keys=(), info={k: v for k, v in info.items() if v is not None})
 
 
 @dataclasses.dataclass
@@ -57,6 +59,7 @@ class _InModule:
     """A plain container inside an NNX object, where Flax counts only arrays and variables as state."""
 
     container: Container
+    static: Sequence[tuple[Any, Any]] = ()
 
 
 # How a variable is held at run time, which is not part of its state.
@@ -90,7 +93,8 @@ def _nnx(x: Any, split_any: Split) -> Container | None:
         return new
 
     state = _only_state(keys, children, () if marked is None else keys, fill, split_any)
-    static = [*state.static, *possible_weights(others.items())]
+    # Flax's own attributes only mark which of the others are data.
+    static = [*state.static, *may_hold_arrays(o for o in others.items() if o[0] != "_pytree__nodes")]
     return state._replace(shared=True, empty=lambda: object.__new__(cls), static=static)
 
 
@@ -109,7 +113,11 @@ def _only_state(
         elif (inner := split_any(child)) is not None and (
             inner.kind != "object" or split_pytree(child) is not None
         ):
-            kept[i] = _InModule(inner) if inner.keys or not inner.children else child
+            kept[i] = (
+                _InModule(inner, named_static(child, inner.static))
+                if inner.keys or not inner.children
+                else child
+            )
         elif key in always or child is ... or is_instance(child, "jax.sharding", "Sharding"):
             kept[i] = child
 
@@ -119,7 +127,7 @@ def _only_state(
         changed = dict(zip(positions, new))
         return rebuild([changed.get(i, child) for i, child in enumerate(static)], *empty)
 
-    left_out = possible_weights(zip(keys, static))
+    left_out = may_hold_arrays(zip(keys, static))
     return Container("state", [keys[i] for i in kept], list(kept.values()), put_back, static=left_out)
 
 
@@ -131,8 +139,9 @@ def _variable(x: Any, nnx: Any) -> Container:
         del stored["eager_sharding"]
     if (axes := _axes(stored.get("out_sharding"))) is not None:
         info["axes"] = stored["out_sharding"] = axes
-    if stored := _storable(stored):
-        info["metadata"] = stored
+    if storable := _storable(stored):
+        info["metadata"] = storable
+    static = [item for item in stored.items() if item[0] not in storable] if stored else ()
 
     def rebuild(children: Sequence[Any]) -> Any:
         value, jax = children[0], sys.modules["jax"]
@@ -140,7 +149,7 @@ def _variable(x: Any, nnx: Any) -> Container:
             value = jax.new_ref(value)
         return cls.from_metadata(value, metadata)
 
-    return Container("variable", (), (x.get_raw_value(),), rebuild, info, shared=True)
+    return Container("variable", (), (x.get_raw_value(),), rebuild, info, shared=True, static=static)
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,15 +14,13 @@ import numpy.typing as npt
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import NOT_A_VALUE, ArrayRef, Branch, Node, Placeholder, Value, recorded
 from jaxckpt.format.paths import Leaf, below, enclosing, leaves, nodes_by_path
-from jaxckpt.reporting.text import some
-from jaxckpt.tree import callables, fit
-from jaxckpt.tree.containers import Unsupported, is_abstract, is_array
+from jaxckpt.tree import fit, static, unsaved
+from jaxckpt.tree.containers import Unsupported, is_abstract, is_array, split_pytree
 from jaxckpt.tree.describe import unsupported_leaf
 from jaxckpt.tree.fit import LeafMismatch
 from jaxckpt.tree.messages import Difference, info_text, like_advice, listed, mismatch, shown
 from jaxckpt.tree.origins import Origin
 from jaxckpt.tree.patterns import (
-    Glob,
     Selection,
     Transform,
     check_prefixes,
@@ -43,7 +41,6 @@ from jaxckpt.tree.surgery import (
     unboxed,
 )
 from jaxckpt.tree.template import (
-    Flattened,
     Occurrence,
     SavedPaths,
     TemplateLeaf,
@@ -99,6 +96,7 @@ def match(
     weak_from_like: bool = False,  # for a format that does not record weak types
     absent: Iterable[str] = (),  # paths that `select` may exclude, though nothing is saved there
     equal: Equal | None = None,  # for a format that does not record ties
+    init: Callable[[], Any] | None = None,  # gives values to the abstract leaves that are not loaded
 ) -> Match:
     """Match the description `root` with `like`, or with itself if `like` is None. Raises MismatchError."""
     if like is None and (cast or resize):
@@ -111,12 +109,15 @@ def match(
     occurrences = flat.occurrences if like is None else named(flat.occurrences, stored)
     paths = [at.path for at in occurrences]
     offered = unboxed(offered, occurrences)
-    to_load = selected(offered, chosen, where, [*paths, *absent])
+    search = static.Search()
+    changed = [] if like is None else unsaved.changed(root, offered, rename, flat, search)
+    left_out = unsaved.left_out_of(root) if chosen and chosen.excluded.texts else ()
+    to_load = selected(offered, chosen, where, [*paths, *absent, *left_out, *[d.path for d in changed]])
     matcher = _Matcher(
         where,
         arrays,
         index,
-        _targets(flatten(to, "`to`", process[0], index), stored, [*offered, *paths], where),
+        _targets(to, process[0], index, stored, [*offered, *paths], where),
         transforms_of(
             transform,
             [path for path, saved in to_load.items() if transform and saved.origin is not None],
@@ -126,6 +127,9 @@ def match(
         cast,
         dtype,
         equal,
+        search,
+        init and unsaved.Initial(init, process[0], index),
+        [difference for difference in changed if chosen is None or chosen.covers(difference.path)],
     )
     to_load, other_counts = matcher.own(to_load, flat.per_process, process)
 
@@ -143,16 +147,17 @@ def match(
     rest = [saved for path, saved in to_load.items() if path not in matcher.claimed]
     if matcher.subtrees:
         rest = matcher.fill_subtrees(rest, root, stored, prefixes_of(rename), chosen, plain, process)
-    if differences := matcher.differences(rest, partial, rename is not None):
+    differences, allowed = matcher.differences(rest, partial, rename is not None)
+    if differences := differences or matcher.initialize(occurrences):
         agreed = matcher.claimed.keys() - {difference.path for difference in differences}
-        given = [pattern.text for pattern in (*chosen.included, *chosen.excluded)] if chosen else []
+        given = chosen.texts if chosen else []
         advice = like_advice(like, flat, differences, bool(matcher.claimed))
         raise mismatch(where, differences, agreed, given, advice)
-    if matcher.never_saved:
+    if allowed:
+        lines = listed(allowed)
         logging.getLogger("jaxckpt").warning(
-            "%s has only the name of %s. Its weights were never saved, so the result has those of `like`.",
-            where, some(matcher.never_saved),
-        )  # fmt: skip
+            "%s is loaded in part. Left out:" + "\n%s" * len(lines), where, *lines
+        )
     # Reference cycles keep the matcher alive, and it must not keep `like`'s arrays in device memory.
     wanted, matcher.wanted, matcher.unfilled, matcher.subtrees = matcher.wanted, [], [], {}
     if weak_from_like:
@@ -166,19 +171,20 @@ class _Matcher:
     arrays: Sequence[ArrayInfo]
     index: SavedPaths
     targets: dict[str, Any]  # `to`, by path prefix
-    transforms: list[tuple[Glob, Callable[[Any], Any]]]
+    functions: Callable[[str], list[Callable[[Any], Any]]]  # those of `transform` for a path
     resizable: Selection | None
     cast: bool
     dtype: np.dtype[Any] | None
     equal: Equal | None
+    search: static.Search
+    initial: unsaved.Initial | None
+    never_saved: list[Difference]  # what the result would take from `like`, with other values
     wanted: list[Wanted] = dataclasses.field(default_factory=list)
     claimed: dict[str, SavedLeaf] = dataclasses.field(default_factory=dict)
     # The leaves that take all that is saved below them, and whether `select` leaves each out.
     subtrees: dict[str, tuple[TemplateLeaf, bool]] = dataclasses.field(default_factory=dict)
     mismatches: list[Difference] = dataclasses.field(default_factory=list)
     unfilled: list[Occurrence] = dataclasses.field(default_factory=list)
-    callables: dict[int, bool] = dataclasses.field(default_factory=dict)  # by id: whether it has weights
-    never_saved: list[str] = dataclasses.field(default_factory=list)
 
     def own(
         self, to_load: dict[str, SavedLeaf], per_process: Sequence[str], process: tuple[int, int]
@@ -196,7 +202,10 @@ class _Matcher:
                 other_counts[prefix] = owner[1]
             elif owner is None or prefix is None or owner[0] == process[0]:
                 kept[path] = saved
-        fix = "To get the list of every process's value, put `...` in `like` in place of the PerProcess."
+        fix = (
+            "Give the PerProcess in `like` a `reshard` function, from the list of the saved values to this "
+            "process's. Or put `...` in its place, to get that list."
+        )
         for path, count in other_counts.items():
             text = f"saved by {count} process{'es' * (count != 1)}, wanted by {process[1]}"
             self.mismatches.append(Difference(path, text, fix))
@@ -208,7 +217,7 @@ class _Matcher:
         """Find the source of one leaf of `like`. A tied one has several occurrences, and any will do."""
         like, at = leaf.value, occurrences[0]
         array = is_array(like)
-        function = not array and callables.placeholder(like) is not None
+        function = not array and static.placeholder(like) is not None
         if not array and not function and recorded(like) is NOT_A_VALUE:
             refusal = unsupported_leaf(like)
             if type(like).__module__.startswith("jax"):
@@ -217,7 +226,7 @@ class _Matcher:
             raise refusal.at([at.path] if at.path else [], "`like`")
         found = [to_load[at.path] for at in occurrences if at.path in to_load]
         if not found:
-            if not function or self.has_weights(like):
+            if not function or self.search.weights(like):
                 self.unfilled.append(at)
             return
         saved = found[0]
@@ -240,16 +249,12 @@ class _Matcher:
                 self.wanted.append(Wanted(at.path, value, info, like, self.target(occurrences)))
             else:
                 leaf.value = fit.fit_value(node.value, like)
-                if function and self.has_weights(like):
-                    self.never_saved.append(at.path)
+                if function and self.search.weights(like):
+                    text = "saved by name only, without its weights"
+                    fix = "To keep the weights of `like`, pass partial=True."
+                    self.never_saved.append(Difference(at.path, text, fix))
         except LeafMismatch as error:
             self.mismatches.append(Difference(saved.path, *error.args))
-
-    def has_weights(self, function: Any) -> bool:
-        if id(function) not in self.callables:
-            state = callables.state_in(function)
-            self.callables[id(function)] = state is not None and state.is_weights
-        return self.callables[id(function)]
 
     def conflict(self, saved: SavedLeaf, other: SavedLeaf) -> str | None:
         """Why `other` would give another value than `saved`, if it would."""
@@ -271,6 +276,9 @@ class _Matcher:
         info = stored if functions else fit.with_floats(stored, dtype)
         resize = self.resizable is not None and any(self.resizable.covers(at.path) for at in occurrences)
         to, array = self.target(occurrences), is_array(like)
+        if resize and self.initial and is_abstract(like) and (functions or like.shape != stored.leaf_shape):
+            assert isinstance(occurrences[0], Occurrence)
+            like = self.initial.value(occurrences[0])
         if array and dtype is not None:
             fit.check_floats(like, dtype, None if functions else stored.dtype)
         if array and functions:
@@ -296,9 +304,6 @@ class _Matcher:
             Wanted(path, origin, info, like if array else None, to, axes, resized, convert, dtype)
         )
         return len(self.wanted) - 1
-
-    def functions(self, path: str) -> list[Callable[[Any], Any]]:
-        return [function for pattern, function in self.transforms if pattern.covers(path)]
 
     def target(self, occurrences: Sequence[Occurrence | SavedLeaf]) -> Any:
         if self.targets:
@@ -330,9 +335,7 @@ class _Matcher:
         numbered: list[list[SavedLeaf]] = []  # for each array of the result, the leaves that share it
 
         def number(saved: SavedLeaf) -> int:
-            key: Any = saved.origin
-            if self.transforms:
-                key = key, *map(id, self.functions(saved.path))
+            key = saved.origin, *map(id, self.functions(saved.path))
             if (i := numbers.setdefault(key, len(numbered))) == len(numbered):
                 numbered.append([])
             numbered[i].append(saved)
@@ -370,34 +373,46 @@ class _Matcher:
                 leaf.value = None
         return rest
 
-    def differences(self, rest: Sequence[SavedLeaf], partial: bool, is_renamed: bool) -> list[Difference]:
-        """The differences that fail the load. If there are none, those that `partial` allows are logged."""
+    def differences(
+        self, rest: Sequence[SavedLeaf], partial: bool, is_renamed: bool
+    ) -> tuple[list[Difference], list[Difference]]:
+        """The differences that fail the load, and those that `partial` allows."""
         if rest:
             used = {identity(leaf) for saved in self.claimed.values() for leaf in saved.whole_leaves}
             used |= {saved.origin for saved in self.claimed.values()}
             rest = [saved for saved in rest if not _is_redundant(saved, used)]
         differences, allowed = list(self.mismatches), list[Difference]()
         lenient = partial and bool(self.claimed)
+        (allowed if lenient else differences).extend(self.never_saved)
         for at in self.unfilled:
             node = None if is_renamed else self.index.nodes.get(at.path)
             as_none = isinstance(node, Value) and node.value is None
             text = "wanted, but saved as None" if as_none else "wanted, but not saved"
-            if lenient and (is_abstract(at.leaf.value) or at.leaf.value is ...):
+            if lenient and ((is_abstract(at.leaf.value) and not self.initial) or at.leaf.value is ...):
                 fix = "`partial` keeps `like`'s own value for a leaf that is not saved: put a real one there."
                 differences.append(Difference(at.path, f"{text}, and abstract in `like`", fix, "like"))
             else:
-                fix = callables.remedy(at.leaf.value) if self.callables.get(id(at.leaf.value)) else ""
+                fix = static.remedy(at.leaf.value) if static.placeholder(at.leaf.value) else ""
                 (allowed if lenient else differences).append(Difference(at.path, text, fix, "like"))
         for saved in rest:
             fix = "What was saved in a PerProcess needs one in `like` too." if saved.leaves[0].process else ""
             (allowed if lenient else differences).append(
                 Difference(saved.path, "saved, but not in `like`", fix, "checkpoint")
             )
-        if allowed and not differences:
-            lines = listed(allowed)
-            logging.getLogger("jaxckpt").warning(
-                "%s is loaded in part. Left out:" + "\n%s" * len(lines), self.where, *lines
-            )
+        return differences, allowed
+
+    def initialize(self, occurrences: Sequence[Occurrence]) -> list[Difference]:
+        """Take the leaves of `like` that are still abstract from `init`. Returns what does not fit."""
+        if self.initial is None:
+            return []
+        differences = []
+        for at in occurrences:
+            if is_abstract(at.leaf.value):
+                try:
+                    at.leaf.value = self.initial.value(at)
+                except LeafMismatch as error:
+                    differences.append(Difference(at.path, *error.args))
+        self.initial.release()
         return differences
 
 
@@ -426,7 +441,13 @@ def _is_redundant(saved: SavedLeaf, used: set[object]) -> bool:
     return all(identity(leaf) in used for leaf in saved.leaves)
 
 
-def _targets(flat: Flattened, stored: Sequence[Leaf], paths: Sequence[str], where: str) -> dict[str, Any]:
+def _targets(
+    to: Any, process: int, index: SavedPaths, stored: Sequence[Leaf], paths: Sequence[str], where: str
+) -> dict[str, Any]:
+    """`to`, by path prefix. A module is callable too, but it is a tree."""
+    if callable(to) and split_pytree(to) is None:
+        return {"": to}
+    flat = flatten(to, "`to`", process, index)
     if isinstance(flat.root, TemplateLeaf):
         return {} if flat.root.value is None else {"": flat.root.value}
     targets = {at.path: at.leaf.value for at in named(flat.occurrences, stored)}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import difflib
 import json
+import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from jaxckpt.errors import MismatchError
@@ -14,10 +15,12 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import EnumMember, Placeholder, ScalarType
 from jaxckpt.format.paths import below, enclosing, joined
 from jaxckpt.reporting.text import array_text, printable, shortened, some
-from jaxckpt.tree.template import Flattened, Template, TemplateLeaf
+from jaxckpt.tree.template import Flattened, Template, TemplateLeaf, containers
 
 _LIKE = "The second argument is `like`, a tree for the result to resemble."
 _LINES = 200  # a mistaken prefix makes every leaf differ twice, and the advice must still be seen
+_HINTS = 8
+_SUGGESTION = re.compile(r"\b(pass|load with) (rename|select|transform|partial|cast|resize)=(.+)\.$")
 
 
 class Difference(NamedTuple):
@@ -95,6 +98,13 @@ def mismatch(
     return MismatchError(problem[0], details=problem[1:], remedy=lines, leaf=differences[0].path)
 
 
+def as_migration(remedy: str) -> list[str]:
+    """`remedy` for `resume`, where an argument of `load` would be applied again at every later restart."""
+    lines = [_SUGGESTION.sub(r'\1 migrate={"\2": \3}.', line) for line in remedy.splitlines()]
+    general = "To load a step from before the state changed, pass migrate={...}, with arguments of `load`."
+    return lines if any("migrate=" in line for line in lines) else [*lines, general]
+
+
 def listed(differences: Sequence[Difference]) -> list[str]:
     """A line for each difference. Of very many, some of each sort are shown."""
     lines = differences
@@ -141,7 +151,7 @@ def _argument_advice(like: Any, root: Template | TemplateLeaf) -> list[str]:
 def _blank_advice(root: Template | TemplateLeaf, surplus: Sequence[str]) -> list[str]:
     """Advice for a `like` that has None, `{}` or `[]` where something was saved."""
     blanks: dict[str, None] = {}
-    for path, node in _containers(root, "", set()):
+    for path, node in containers(root, "", set()):
         if node.kind == "dict":  # a None in a module, such as an absent bias, is meant
             for text, child in zip(node.texts, node.children):
                 empty = isinstance(child, Template) and child.kind in ("dict", "list") and not child.children
@@ -157,7 +167,7 @@ def _tracer_advice(like: Flattened, surplus: Sequence[str]) -> list[str]:
         return []
     traced = {
         joined(path, name)
-        for path, node in _containers(like.root, "", set())
+        for path, node in containers(like.root, "", set())
         if isinstance(module := like.originals.get(node), nnx.Pytree)
         for name, value in vars(module).items()
         if isinstance(value, sys.modules["jax"].core.Tracer)
@@ -170,16 +180,6 @@ def _tracer_advice(like: Flattened, surplus: Sequence[str]) -> list[str]:
     ]
 
 
-def _containers(
-    node: Template | TemplateLeaf, path: str, seen: set[Template]
-) -> Iterator[tuple[str, Template]]:
-    if isinstance(node, Template) and node not in seen:
-        seen.add(node)
-        yield path, node
-        for text, child in zip(node.texts, node.children):
-            yield from _containers(child, joined(path, text), seen)
-
-
 def _path_advice(missing: Sequence[str], surplus: Sequence[str], agreed: Collection[str]) -> list[str]:
     if not missing or not surplus:
         return []
@@ -188,44 +188,33 @@ def _path_advice(missing: Sequence[str], surplus: Sequence[str], agreed: Collect
         return ['The saved paths end in /value: pass rename=lambda path: path.removesuffix("/value").']
     if sum(path.replace(".", "/") in absent for path in surplus) * 2 > len(missing):
         return ['The saved keys are joined by dots: pass rename=lambda path: path.replace(".", "/").']
-    if (move := _likely_move(missing, surplus, agreed)) is not None:
-        old, new = move
-        return [f"If {shown(old)} is now {shown(new)}, pass rename={{{_quoted(old)}: {_quoted(new)}}}."]
-    pairs = [(close[0], path) for path in missing[:3] if (close := _close(path, surplus))]
-    return [
-        f"If {shown(old)} is now {shown(new)}, pass rename={{{_quoted(old)}: {_quoted(new)}}}."
-        for old, new in pairs
-    ]
+    lines = []
+    for place in _covering(missing, agreed)[:3] if agreed else [""]:
+        new, found = _fitting(
+            [path for path in missing if enclosing(path, {place: 0}) is not None], place, surplus
+        )
+        lines += [
+            f"If {shown(old)} is now {shown(new)}, pass rename={{{_quoted(old)}: {_quoted(new)}}}."
+            for old in found[:_HINTS]
+        ]
+        if found[_HINTS:]:
+            lines.append(f"These fit {shown(new)} too: {some(found[_HINTS:], _LINES)}.")
+    return lines
 
 
-def _likely_move(
-    missing: Sequence[str], surplus: Sequence[str], agreed: Collection[str]
-) -> tuple[str, str] | None:
-    """The change of prefix that turns the most surplus paths into missing ones, and breaks no match."""
-    by_last_key = collections.defaultdict(list)
-    for path in surplus:
-        by_last_key[path.rpartition("/")[2]].append(path.split("/"))
-    moves: collections.Counter[tuple[str, str]] = collections.Counter()
-    for path in missing[:: len(missing) // 8 + 1]:
-        new = path.split("/")
-        for old in by_last_key[new[-1]][:5000]:
-            common = 1
-            while common < min(len(old), len(new)) and old[-common - 1] == new[-common - 1]:
-                common += 1
-            moves["/".join(old[:-common]), "/".join(new[:-common])] += 1
-    absent = set(missing)
-    fitting = {prefix for path in agreed for prefix in ("", *_prefixes(path))}
+def _fitting(missing: Sequence[str], top: str, surplus: Sequence[str]) -> tuple[str, list[str]]:
+    """The outermost place, from `top` down to the first of `missing`, that saved subtrees would fill.
 
-    def score(move: tuple[str, str]) -> tuple[int, float]:
-        old, new = move
-        inside = (path for path in surplus if enclosing(path, {old: new}) is not None)
-        count = sum(joined(new, below(path, old)) in absent for path in inside)
-        return count, difflib.SequenceMatcher(None, old[:200], new[:200]).ratio()
-
-    likely = sorted(
-        (move for move in moves if move[0] not in fitting), key=lambda m: (-moves[m], len(m[0]) + len(m[1]))
-    )
-    return max(likely[:8], key=score, default=None)
+    With it comes every such subtree. For a leaf, those are the ones with the closest spelling.
+    """
+    saved, first = set(surplus), missing[0]
+    for new in ["", *_prefixes(first)][:-1]:
+        if len(new) >= len(top):
+            inside = [below(path, new) for path in missing if enclosing(path, {new: 0}) is not None]
+            olds = [p[: -len(inside[0])].rstrip("/") for p in surplus if f"/{p}".endswith(f"/{inside[0]}")]
+            if found := [old for old in olds if all(joined(old, path) in saved for path in inside)]:
+                return new, found
+    return first, _close(first, surplus, 3)
 
 
 def _covering(paths: Iterable[str], agreed: Collection[str]) -> list[str]:
@@ -239,14 +228,14 @@ def _prefixes(path: str) -> list[str]:
     return ["/".join(keys[: i + 1]) for i in range(len(keys))]
 
 
-def _close(path: str, others: Sequence[str]) -> list[str]:
-    """The path spelled most like `path`, if any is close in the keys where the two differ."""
-    near = difflib.get_close_matches(path[:200], [o for o in others[:5000] if len(o) <= 200], n=1)
-    for other in near:
+def _close(path: str, others: Sequence[str], count: int = 1) -> list[str]:
+    """The paths spelled most like `path`, if they are close in the keys where the two differ."""
+    near = []
+    for other in difflib.get_close_matches(path[:200], [o for o in others[:5000] if len(o) <= 200], count):
         ours, theirs = path[:200].split("/"), other.split("/")
         differing = [k for k in ours if k not in theirs], [k for k in theirs if k not in ours]
-        if difflib.SequenceMatcher(None, "/".join(differing[0]), "/".join(differing[1])).ratio() < 0.6:
-            return []
+        if difflib.SequenceMatcher(None, "/".join(differing[0]), "/".join(differing[1])).ratio() >= 0.6:
+            near.append(other)
     return near
 
 

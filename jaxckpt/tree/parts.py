@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import functools
+import math
 import operator
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,6 +24,8 @@ from jaxckpt.tree.origins import Assembled, Computed, Index, Origin, Segment, bo
 
 Axes = tuple[int | None, ...]
 _ALL = slice(None)
+_MOST_CELLS = 2**24  # in the grid that the edges of a leaf's parts make
+_SAME_SHAPE = "Its result's shape and dtype must not depend on the values."
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,12 @@ def computed(
         except Exception as error:
             error.add_note(f"`{argument}` was given zeros, to learn the shape and dtype that it returns.")
             raise
+        if zeros.size and not result.size and not _always_empty(functions, derived.info, result.shape):
+            raise MismatchError(
+                f"{where}: `{argument}` returned no elements for {shown(path)} when it was tried on zeros.",
+                remedy=f"{_SAME_SHAPE} To empty a leaf, give `rename` a Part with take=np.s_[:0].",
+                leaf=path,
+            )
         known[key] = result.shape, fit.native(result.dtype), _source_axes(zeros, result)
     shape, dtype, axes = known[key]
 
@@ -128,12 +138,29 @@ def computed(
             raise MismatchError(
                 f"{where}: `{argument}` returned {info_text(found)} for {shown(path)}, and "
                 f"{info_text(ArrayInfo(shape, dtype))} when it was tried on zeros.",
-                remedy="Its result's shape and dtype must not depend on the values.",
+                remedy=_SAME_SHAPE,
                 leaf=path,
             )
         return value
 
     return derived.then(Computed(shape, dtype, derived.origin, function, identity), shape, dtype, axes)
+
+
+def _always_empty(functions: Sequence[Callable[[Any], Any]], info: ArrayInfo, shape: Shape) -> bool:
+    """Whether the functions give `shape` whatever the values, as they do if they can be traced with none.
+
+    Nothing is read for an empty result, so it would never be compared with the real one.
+    """
+    try:
+        import jax
+
+        traced = jax.eval_shape(
+            lambda x: functools.reduce(lambda value, function: function(value), functions, x),
+            jax.ShapeDtypeStruct(info.shape, info.dtype),  # type: ignore[no-untyped-call]
+        )
+    except Exception:
+        return False
+    return bool(traced.shape == shape)
 
 
 def _source_axes(given: npt.NDArray[Any], result: npt.NDArray[Any]) -> Axes:
@@ -254,7 +281,14 @@ class Assembler:
     ) -> tuple[tuple[list[int], ...], npt.NDArray[np.intp]]:
         """Cut the leaf at every part's edges, and check that each cell is in exactly one part."""
         edges = tuple([sorted({0, *(end for span in axis for end in span)}) for axis in zip(*boxes)])
-        owners = np.full([len(axis) - 1 for axis in edges], -1, np.intp)
+        if math.prod(grid := [len(axis) - 1 for axis in edges]) > max(_MOST_CELLS, len(boxes)):
+            filled = sum([math.prod([stop - start for start, stop in box]) for box in boxes])
+            if filled != math.prod(shape):
+                problem = f"its {len(boxes):,} parts have {filled:,} elements for its {math.prod(shape):,}"
+                raise self._error(problem, "Place the parts so that they fill it, with no gaps or overlaps.")
+            problem = f"its parts' edges cut it into more than {_MOST_CELLS:,} pieces"
+            raise self._error(problem, "Line the parts up, or join them in two conversions.")
+        owners = np.full(grid, -1, np.intp)
 
         def place(cell: Sequence[int]) -> str:
             spans = [(axis[n], axis[n + 1]) for axis, n in zip(edges, cell)]

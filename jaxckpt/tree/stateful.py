@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
+import copy
 import dataclasses
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,12 +20,19 @@ from jaxckpt.tree import keras
 from jaxckpt.tree.containers import is_instance
 
 T = TypeVar("T")
-_METHODS = (("get_state", "set_state"), ("get_state_tree", "set_state_tree"))
+Reshard = Callable[[list[Any]], Any]
+_GRAIN_FILE = "process_{}-of-{}.json"
+_METHODS = (
+    ("get_state", "set_state"),
+    ("state_dict", "load_state_dict"),
+    ("get_state_tree", "set_state_tree"),
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stateful(Generic[T]):
-    """Wraps an object with `get_state` and `set_state`, such as a Grain iterator, or a Keras model.
+    """Wraps an object with state of its own: a Keras model, a `numpy.random.Generator`, or anything with
+    `get_state` and `set_state`, such as a Grain iterator, or with `state_dict` and `load_state_dict`.
 
         state = {"params": params, "data": Stateful(iterator)}
         save(path, state)          # stores `iterator.get_state()`
@@ -68,35 +77,54 @@ def like_of(obj: Any, is_saved: Callable[[str], bool]) -> Any:
     return ... if _is_plain(state := state_of(obj)) else state
 
 
-def from_grain(obj: Any, files: Mapping[str, str], path: str, process: tuple[int, int]) -> Any:
+def from_grain(
+    obj: Any, files: Mapping[str, str], path: str, process: tuple[int, int], reshard: Reshard | None
+) -> Any:
     """This process's state, out of the files that Grain wrote into an Orbax step."""
-    name = "process_{}-of-{}.json".format(*process)
-    if name not in files:
-        counts = sorted({found[2] for file in files if (found := GRAIN_FILE.fullmatch(file))})
+    decode: Callable[[str], Any] = str.encode if isinstance(state_of(obj), bytes) else json.loads
+    if (name := _GRAIN_FILE.format(*process)) in files:
+        return decode(files[name])
+    counts = sorted({found[2] for file in files if (found := GRAIN_FILE.fullmatch(file))})
+    names = [_GRAIN_FILE.format(index, len(files)) for index in range(len(files))]
+    if reshard is None or files.keys() != set(names):
         raise MismatchError(
             f"`{path}` has no {name}. Grain saved it from {' or '.join(counts)} processes.",
-            remedy=f'Run as many processes, or start the data anew with select="!{path}".',
+            remedy=f'Pass `reshard` to PerProcess, or start the data anew with select="!{path}".',
             leaf=path,
         )
-    return files[name].encode() if isinstance(state_of(obj), bytes) else json.loads(files[name])
+    return resharded(reshard, [decode(files[name]) for name in names], path)
+
+
+def resharded(reshard: Reshard, values: list[Any], path: str) -> Any:
+    try:
+        return reshard(values)
+    except Exception as error:
+        error.add_note(f"Raised by `reshard` of the PerProcess at `{printable(path)}`.")
+        raise
 
 
 def apply(changes: Sequence[Change]) -> None:
-    """Set each state. If an object refuses its own, those before it get their old ones back."""
+    """Set each state. If an object refuses its own, it and those before it get their old ones back."""
     if (waiting := _deferred.get()) is not None:
         waiting += changes
         return
     with contextlib.ExitStack() as undo:
         for change in changes:
             get, put = _methods(change.obj)
-            before = None if change is changes[-1] else get()
+            before = get()
+            # An object may give out its own containers, and then fill them in place.
+            undo.callback(_put_back, put, copy.deepcopy(before) if _is_plain(before) else before)
             try:
                 put(change.state)
             except Exception as error:
                 error.add_note(f"While setting the state of the Stateful at `{printable(change.path)}`.")
                 raise
-            undo.callback(put, before)
         undo.pop_all()
+
+
+def _put_back(put: Callable[[Any], Any], state: Any) -> None:
+    with contextlib.suppress(Exception):  # the first error is the one to report
+        put(state)
 
 
 @contextlib.contextmanager
@@ -111,12 +139,15 @@ def deferred() -> Iterator[list[Change]]:
 
 
 def has_methods(obj: Any) -> bool:
-    return any(all(callable(getattr(obj, name, None)) for name in pair) for pair in _METHODS)
+    paired = any(all(callable(getattr(obj, name, None)) for name in pair) for pair in _METHODS)
+    return paired or isinstance(obj, np.random.Generator)
 
 
 def _methods(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     if is_keras(obj):
         return lambda: keras.state_of(obj), lambda state: keras.set_state(obj, state)
+    if isinstance(obj, np.random.Generator):
+        return lambda: obj.bit_generator.state, lambda state: setattr(obj.bit_generator, "state", state)
     for get, put in () if isinstance(obj, type) else _METHODS:
         if callable(getattr(obj, get, None)) and callable(getattr(obj, put, None)):
             return getattr(obj, get), getattr(obj, put)
@@ -125,12 +156,13 @@ def _methods(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     if str(type(obj).__module__).startswith("grain."):
         remedy = "Wrap the iterator that `iter(...)` gives, not the dataset or loader."
     raise UnsupportedTypeError(
-        f"Stateful needs an object with the methods `get_state` and `set_state`, and was given {name}.",
+        "Stateful needs an object with the methods `get_state` and `set_state`, or `state_dict` and "
+        f"`load_state_dict`, and was given {name}.",
         remedy=remedy,
     )
 
 
 def _is_plain(x: Any) -> bool:
-    if type(x) in (dict, list, tuple):
-        return all(map(_is_plain, x.values() if type(x) is dict else x))
+    if type(x) in (dict, collections.OrderedDict, list, tuple):
+        return all(map(_is_plain, x.values() if isinstance(x, dict) else x))
     return isinstance(x, np.ndarray | np.generic) or recorded(x) is not NOT_A_VALUE

@@ -15,7 +15,7 @@ from jaxckpt.format.paths import Leaf, below, enclosing, joined, key_text, leave
 from jaxckpt.tree.messages import shown
 from jaxckpt.tree.origins import Origin
 from jaxckpt.tree.parts import Assembler, Derived, Part, Probes, computed, unchanged
-from jaxckpt.tree.patterns import Selection, Transform, check_globs, check_prefixes, selection, transforms_of
+from jaxckpt.tree.patterns import Selection, Transform, check_prefixes, selection, transforms_of
 from jaxckpt.tree.template import Occurrence
 
 Target = str | tuple[str, int] | Part
@@ -69,7 +69,12 @@ def renamed(
     move = rename if callable(rename) else _by_prefix(prefixes_of(rename), stored, where)
     found: dict[str, list[tuple[Leaf, Part | None]]] = {}
     for leaf in stored:
-        for target in _targets(move(leaf.path), leaf.path):
+        try:
+            returned = move(leaf.path)
+        except Exception as error:
+            error.add_note(f"Raised by `rename` on {shown(leaf.path)}.")
+            raise
+        for target in _targets(returned, leaf.path):
             path, part = (target, None) if isinstance(target, str) else (target.path, target)
             found.setdefault(path, []).append((leaf, part))
     assembler = Assembler(arrays, where)
@@ -131,8 +136,8 @@ def selected(
     """The leaves that `select` covers. An exclusion may also name a path that is only `wanted`."""
     if select is None:
         return to_load
-    check_globs(select.included, to_load, "select", "saved leaf", where)
-    check_globs([glob for glob in select.excluded if glob.text], [*to_load, *wanted], "select", "leaf", where)
+    select.included.check(to_load, "select", "saved leaf", where)
+    select.excluded.check([*to_load, *wanted], "select", "leaf", where)
     kept = {path: saved for path, saved in to_load.items() if select.covers(path)}
     if not kept:
         raise MismatchError(f"{where}: `select` leaves nothing to load.")
@@ -183,9 +188,9 @@ def take(
     chosen = None if select is None else selection(select, "select")
     to_load = selected(renamed(stored, arrays, rename, where), chosen, where)
     with_arrays = {path: origin for path, saved in to_load.items() if (origin := saved.origin) is not None}
-    transforms, probes = transforms_of(transform, with_arrays, where), Probes()
+    functions_for, probes = transforms_of(transform, with_arrays, where), Probes()
     for path, origin in with_arrays.items():
-        if functions := [function for pattern, function in transforms if pattern.covers(path)]:
+        if functions := functions_for(path):
             saved = to_load[path]
             derived = saved.derived or unchanged(origin, saved.info(arrays))
             to_load[path] = saved._replace(
@@ -297,7 +302,7 @@ def _with_children(node: Branch, children: Sequence[Node | None]) -> Branch:
     if len(present) == len(children):
         return Branch(node.kind, node.keys, present, node.info)
     keys = tuple([key for key, child in zip(node.keys, children) if child is not None])
-    return Branch(_open_kind(node), keys, present)
+    return Branch(_open_kind(node), keys, present, {k: v for k, v in node.info.items() if k == "left_out"})
 
 
 def _open_kind(node: Branch) -> str:

@@ -10,7 +10,7 @@ import collections
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt.format import limits
@@ -51,7 +51,8 @@ class Template:
     texts: tuple[str, ...] = ()
     info: dict[str, Any] | None = None
     empty: Callable[[], Any] | None = None
-    change: Callable[[Any], Change] | None = None  # for a Stateful: from its child's value to what is set
+    change: Callable[[Any], list[Change]] | None = None  # from its child's value to what a Stateful is set to
+    static: Sequence[tuple[Any, Any]] | None = None  # None if its type leaves nothing out
 
 
 class Occurrence(NamedTuple):
@@ -68,7 +69,7 @@ class Flattened(NamedTuple):
     root: Template | TemplateLeaf
     occurrences: list[Occurrence]
     per_process: list[str]  # the path of each PerProcess
-    originals: dict[Template, Any]  # the modules and variables themselves
+    originals: dict[Template, Any]  # the modules, variables and other objects themselves
 
 
 Ties = dict[int, tuple[Node, Template]]
@@ -77,7 +78,8 @@ Ties = dict[int, tuple[Node, Template]]
 class SavedPaths:
     """What is saved at a path. Most loads never ask, so it is indexed on first use."""
 
-    def __init__(self, root: Node, renamed: Collection[str], processes: int) -> None:
+    def __init__(self, root: Node, renamed: Mapping[str, Any], processes: int) -> None:
+        """`renamed` has the SavedLeaf at each path."""
         self._root, self._renamed, self.processes = root, renamed, processes  # processes that are loading
 
     @functools.cached_property
@@ -88,9 +90,21 @@ class SavedPaths:
     def _sorted(self) -> list[str]:
         return sorted(path + "/" for path in self._renamed)
 
+    def first_leaf(self, path: str) -> str | None:
+        prefix = path and path + "/"
+        i = bisect.bisect_left(self._sorted, prefix)
+        return self._sorted[i][:-1] if i < len(self._sorted) and self._sorted[i].startswith(prefix) else None
+
     def has_leaves(self, path: str) -> bool:
-        i = bisect.bisect_left(self._sorted, path + "/")
-        return i < len(self._sorted) and self._sorted[i].startswith(path + "/")
+        return self.first_leaf(path) is not None
+
+    def by_other_processes(self, path: str) -> bool:
+        """Whether it is a PerProcess that another number of processes saved."""
+        if (first := self.first_leaf(path)) is not None:
+            owner = self._renamed[first].leaves[0].process
+            return owner is not None and owner[1] != self.processes
+        node = self.nodes.get(path)
+        return isinstance(node, Branch) and node.kind == "per_process" and len(node.keys) != self.processes
 
     def has(self, path: str) -> bool:
         return self.has_leaves(path) or path in self.nodes
@@ -119,7 +133,7 @@ def build(root: Template | TemplateLeaf, arrays: Sequence[Any]) -> Any:
     built: dict[Template, Any] = {}
     tree = _build(root, arrays, built)
     states = [(node.change, _build(node.children[0], arrays, built)) for node in list(built) if node.change]
-    stateful.apply([change(state) for change, state in states if state is not ...])
+    stateful.apply([each for change, state in states if state is not ... for each in change(state)])
     return tree
 
 
@@ -138,6 +152,9 @@ class _Walk(NamedTuple):
         try:
             if type(x) in (Stateful, PerProcess) and (found := self.stateful(x, texts, depth)):
                 return found
+            path = "/".join(texts) if type(x) is PerProcess and x.reshard else None
+            if path is not None and self.saved and self.saved.by_other_processes(path):
+                return _resharding(x, path)
             if (container := split(x)) is None:
                 return TemplateLeaf(x)
             if container.by_fields and self.saved:
@@ -152,6 +169,8 @@ class _Walk(NamedTuple):
         made = Template(container.rebuild, [], kind, keys, key_texts, container.info, container.empty)
         if container.shared:
             self.shared[id(x)], self.originals[made] = made, x
+        if container.static or container.shared or kind == "object":
+            made.static, self.originals[made] = container.static, x
         paths = [(*texts, text) for text in key_texts] or [texts]
         made.children += [self.template(c, path, depth + 1) for c, path in zip(container.children, paths)]
         if kind == "registered" and self.saved and container.info:
@@ -167,16 +186,48 @@ class _Walk(NamedTuple):
             return None
         path, obj, process = "/".join(texts), wrapper.obj, (self.process, saved.processes)
         if saved.is_grain(path):  # whose files are per process already
+            reshard = getattr(x, "reshard", None)
             return Template(
                 lambda _: x,
                 [TemplateLeaf(...)],
-                change=lambda files: Change(path, obj, stateful.from_grain(obj, files, path, process)),
+                change=lambda files: [
+                    Change(path, obj, stateful.from_grain(obj, files, path, process, reshard))
+                ],
             )
         if x is not wrapper or not saved.has(path):
             return None
         like = stateful.like_of(obj, lambda key: saved.has(joined(path, key)))
         child = self.template(like, texts, depth + 1)
-        return Template(lambda _: x, [child], change=functools.partial(Change, path, obj))
+        return Template(lambda _: x, [child], change=lambda state: [Change(path, obj, state)])
+
+
+def _resharding(like: PerProcess[Any], path: str) -> Template:
+    """The template that loads every process's value, and gives what `reshard` makes of them."""
+    changes: list[Change] = []
+
+    def rebuild(children: Sequence[Any]) -> Any:
+        if (saved := children[0]) is ...:  # `select` leaves it out
+            return like
+        assert like.reshard is not None
+        value = stateful.resharded(like.reshard, saved.value if type(saved) is PerProcess else saved, path)
+        return PerProcess(_with_wrappers(like.value, value, path, changes), like.reshard)
+
+    return Template(rebuild, [TemplateLeaf(...)], change=lambda _: changes)
+
+
+def _with_wrappers(like: Any, value: Any, path: str, changes: list[Change]) -> Any:
+    """`value`, with each Stateful of `like` in place of its new state, which goes into `changes`."""
+    if type(like) is Stateful and type(value) is not Stateful:
+        changes.append(Change(path, like.obj, value))
+        return like
+    if (ours := split(like)) is None or (theirs := split(value)) is None or not ours.keys or not theirs.keys:
+        return value
+    before, wrappers = len(changes), dict(zip(ours.keys, ours.children))
+    children = [
+        _with_wrappers(wrappers.get(key), child, joined(path, key_text(key)), changes)
+        for key, child in zip(theirs.keys, theirs.children)
+    ]
+    return value if len(changes) == before else theirs.rebuild(children)
 
 
 def _as_saved(own: Container, fields: Container, path: str, saved: SavedPaths) -> Container:
@@ -200,6 +251,17 @@ def _as_saved(own: Container, fields: Container, path: str, saved: SavedPaths) -
         return unflatten(loaded.children)
 
     return fields._replace(rebuild=rebuild)
+
+
+def containers(
+    node: Template | TemplateLeaf, path: str, seen: set[Template]
+) -> Iterator[tuple[str, Template]]:
+    """Each container at or below `node`, under its first path."""
+    if isinstance(node, Template) and node not in seen:
+        seen.add(node)
+        yield path, node
+        for text, child in zip(node.texts or [""], node.children):
+            yield from containers(child, joined(path, text), seen)
 
 
 def _listed(root: Template | TemplateLeaf, originals: dict[Template, Any]) -> Flattened:

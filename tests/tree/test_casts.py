@@ -1,5 +1,6 @@
 """A cast may round a value, but never turns it into another in silence."""
 
+import contextlib
 import itertools
 import math
 
@@ -9,7 +10,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt.errors import MismatchError
-from jaxckpt.format.casts import _warn_of_overflow, castable
+from jaxckpt.format.casts import castable
 from jaxckpt.format.dtypes import EXTENDED, STANDARD, dtype_named
 
 INTEGERS = [name for name in STANDARD + EXTENDED if "int" in name]
@@ -18,7 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def cast(values, source, target):
-    _warn_of_overflow.cache_clear()
     dtype = dtype_named(target)
     return castable(np.array(values, dtype_named(source)), dtype, "w").astype(dtype).tolist()
 
@@ -36,35 +36,36 @@ def test_an_integer_is_kept_or_refused_between_every_pair_of_types():
                     cast([0, n], source, target)
 
 
-@pytest.mark.parametrize("target", NARROW_FLOATS)
-def test_a_float_is_rounded_in_silence_but_overflows_with_a_warning(target, caplog):
+@pytest.mark.parametrize("target", [*NARROW_FLOATS, "bfloat16", "float32"])
+def test_a_float_is_rounded_but_never_overflows(target):
     most = float(ml_dtypes.finfo(target).max)
-    assert cast([1, most * 1.0001], "float64", target) == [1, most]
-    assert not caplog.messages
+    assert cast([1, most * (1 + 1e-9)], "float64", target) == [1, most]
     for n in (most * 2, -most * 2):
-        cast([1, n], "float64", target)
-    assert len(caplog.messages) == 2
+        with pytest.raises(MismatchError, match=f"does not fit {target}"):
+            cast([1, n], "float64", target)
+
+
+@pytest.mark.parametrize("source", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("target", [*NARROW_FLOATS, "bfloat16"])
+def test_around_the_largest_value_a_cast_is_refused_unless_it_is_finite(source, target):
+    most = min(float(ml_dtypes.finfo(target).max), float(ml_dtypes.finfo(source).max))
+    for value in (most * (1 + np.arange(-8, 65) / 2.0 ** np.arange(7, 12)[:, None])).astype(source).flat:
+        if np.isfinite(value):
+            with contextlib.suppress(MismatchError):
+                assert np.isfinite(cast([value], source, target)).all()
 
 
 @pytest.mark.parametrize(
     ("values", "source", "target"),
     [
         ([7e4, math.nan, -math.inf], "bfloat16", "float16"),
+        ([np.finfo("float32").min], "float32", "bfloat16"),
         ([math.inf], "float32", "float8_e4m3fn"),
         ([math.nan], "float32", "float4_e2m1fn"),
         ([0.0], "float32", "float8_e8m0fnu"),
-        ([1e300], "float64", "bfloat16"),
         ([1e300j], "complex128", "complex64"),
-    ],
-)
-def test_a_float_that_the_new_float_type_lacks_is_reported(values, source, target, caplog):
-    cast(values, source, target)
-    assert f"w holds values that {target} cannot" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("values", "source", "target"),
-    [
+        ([0, 255], "uint8", "bool"),
+        ([0, -1e9], "float32", "bool"),
         ([1, math.nan], "float32", "int32"),
         ([math.inf], "bfloat16", "int64"),
         ([2.0**31], "float32", "int32"),
@@ -79,12 +80,6 @@ def test_a_value_that_the_new_dtype_lacks_is_refused(values, source, target):
     with pytest.raises(MismatchError, match="does not fit") as raised:
         cast(values, source, target)
     assert raised.value.leaf == "w"
-
-
-@pytest.mark.parametrize(("values", "source"), [([0, 255], "uint8"), ([0, -1e9], "float32")])
-def test_a_mask_becomes_bool_with_a_warning(values, source, caplog):
-    assert cast(values, source, "bool") == [False, True]
-    assert "which become True" in caplog.text
 
 
 def test_what_the_new_dtype_holds_passes(caplog):
@@ -108,9 +103,14 @@ def test_no_route_of_a_load_wraps(tmp_path, value, dtype, arguments):
         jaxckpt.load(tmp_path, {"w": np.zeros(1 + ("resize" in arguments), dtype)}, cast=True, **arguments)
 
 
-def test_convert_says_once_that_it_turned_a_weight_into_infinity(tmp_path, caplog):
-    jaxckpt.save(tmp_path / "a", {"large": np.full(2**20, 1e5, "float32")})
-    jaxckpt.convert(
-        tmp_path / "a", tmp_path / "b", dtype="float16", options=jaxckpt.Options(memory_limit=2**22)
-    )
-    assert caplog.text.count("large holds values that float16 cannot") == 1
+def test_no_route_turns_a_weight_into_infinity(tmp_path):
+    tree = {"large": np.full(2**20, 1e5, "float32")}
+    jaxckpt.save(tmp_path / "a", tree)
+    for call in (
+        lambda: jaxckpt.load(tmp_path / "a", dtype="float16"),
+        lambda: jaxckpt.convert(tmp_path / "a", tmp_path / "b", dtype="float16"),
+        lambda: jaxckpt.export(tmp_path / "b.safetensors", tree, dtype="float16"),
+    ):
+        with pytest.raises(MismatchError, match=r"large holds 100000\.0, which does not fit float16"):
+            call()
+    assert not [path for path in tmp_path.glob("b*") if path.is_file() or any(path.iterdir())]

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 from jax.example_libraries import optimizers
 
+from jaxckpt import MismatchError
 from tests.strategies import assert_same
 from tests.tree.trips import Saved
 
@@ -48,17 +49,11 @@ def test_what_its_flatten_leaves_out_comes_from_like(cls, saved, tag):
     assert parts(found)[0].tolist() == X.tolist() and parts(found)[1] is tag
 
 
-def test_it_keeps_the_paths_of_its_fields_where_release_1_could_load_those():
-    assert Saved(Tagged(X, "text")).paths == ["w", "tag"]
-    assert_same(Saved(Tagged(X, "text")).load(), Tagged(X, "text"))
-    assert Saved(Tagged(X, abs)).paths == ["w", "tag"]
-    assert Saved(Tagged(X, abs)).load(Tagged(X * 0, abs)).tag is abs
-    assert Saved(Tagged(X, object())).paths == ["0"]
-
-
-def test_an_array_that_its_flatten_leaves_out_is_reported(caplog):
-    Saved({"tagged": Tagged(X, X + 1)})
-    assert "an array in a static field of `tagged`" in caplog.text
+def test_an_array_that_its_flatten_leaves_out_must_be_the_same_in_like():
+    saved = Saved({"tagged": Tagged(X, X + 1)})
+    assert saved.paths == ["tagged/0"]
+    with pytest.raises(MismatchError, match=r"tagged/<static> +not saved, and has changed"):
+        saved.load({"tagged": Tagged(X, X)})
 
 
 @pytest.mark.parametrize("tag", ["saved", X + 1], ids=["text", "array"])

@@ -39,7 +39,7 @@ def read(like=None, **arguments):
     ],
 )
 def test_globs(pattern, covered, not_covered):
-    assert [path for path in covered + not_covered if glob(pattern).covers(path)] == covered
+    assert [path for path in covered + not_covered if glob(pattern)(path)] == covered
 
 
 def test_select_reads_only_what_it_covers_and_keeps_whole_containers():
