@@ -97,7 +97,9 @@ def parser() -> argparse.ArgumentParser:
         metavar="[NAME=]PATH",
         help="add a local file or folder, by default under its own name; repeatable",
     )
-    convert.add_argument("--overwrite", action="store_true", help="replace a checkpoint of the same format")
+    convert.add_argument(
+        "--overwrite", action="store_true", help="replace a jaxckpt or safetensors checkpoint"
+    )
     convert.add_argument("--compression", choices=("zstd",), help="compress the chunks")
 
     cp = command(

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxckpt.cli.report import Report
-from jaxckpt.converting.convert import FORMATS, convert
-from jaxckpt.converting.destination import format_by_name
+from jaxckpt.converting.convert import chosen_format, convert
 from jaxckpt.options import Options
 from jaxckpt.storage.locate import open_store
 
@@ -19,12 +18,7 @@ from jaxckpt.storage.locate import open_store
 def run(arguments: argparse.Namespace, options: Options) -> Report:
     began = time.perf_counter()
     store = open_store(arguments.destination, options)
-    format: Any = arguments.format or format_by_name(store) or "jaxckpt"
-    if format not in FORMATS:
-        raise ValueError(
-            f"jaxckpt does not write .{format} files. End the name in .safetensors or .zarr, or leave the "
-            "suffix out for a jaxckpt folder. To keep the name anyway, pass --format."
-        )
+    format = chosen_format(arguments.destination, arguments.format, "jaxckpt")
     convert(
         arguments.source,
         arguments.destination,

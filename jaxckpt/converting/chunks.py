@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxckpt.converting.contents import Output
+from jaxckpt.converting.destination import Destination
 from jaxckpt.format.arrays import ArrayInfo, Spec
 from jaxckpt.format.compression import Codec
 from jaxckpt.loading.read import Values, values
@@ -21,7 +22,7 @@ from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.saving.staging import Staging
 from jaxckpt.saving.write import Writer
 from jaxckpt.sources.base import Source
-from jaxckpt.storage.base import Store, Write
+from jaxckpt.storage.base import Write
 from jaxckpt.tree.origins import computes
 
 
@@ -53,18 +54,18 @@ def staged(
         yield staging
 
 
-def write_folder(
+@contextlib.contextmanager
+def folder_of_arrays(
     source: Source,
     arrays: Mapping[str, tuple[Output, Grid]],
     chunk_name: Callable[[Shape], str],
     documents: Mapping[str, bytes],
-    store: Store,
-    keys: list[str],
+    destination: Destination,
     options: Options,
     operation: Operation,
     codec: Codec = "blosc",
-) -> None:
-    """Write each array as a folder of chunks, and then `documents`. Every file is first listed in `keys`."""
+) -> Iterator[None]:
+    """Write each array as a folder of chunks, and then `documents`, the first alone. The block commits."""
     operation.emit("write")
     outputs, grids = [array for array, _ in arrays.values()], [grid for _, grid in arrays.values()]
     files = {
@@ -73,18 +74,24 @@ def write_folder(
         for chunk in everything(grids[number]).chunks
     }
     operation.total = sum(everything(grid).nbytes for grid in grids)
-    keys += files
-    with (
-        staged(source, outputs, grids, files.values()) as staging,
-        contextlib.closing(store.queue()) as queue,
-        contextlib.closing(Writer(staging, queue, store.window, options, operation, codec=codec)) as writer,
-        progress_bar(f"Writing {operation.url}", operation, options),
-    ):
-        writer.write(staging.order(files)[0])
-        store.sync(keys)  # Zarr reads a missing chunk as zeros, so no array may show before its chunks
-        keys += documents
-        queue.write([Write(key, [content]) for key, content in documents.items()]).result()
-    store.sync(list(documents))
+    with destination.writing([*files, *documents]):
+        folder = destination.folder
+        window = folder.window if folder.renames else folder.window // 3  # an upload makes two copies
+        with (
+            staged(source, outputs, grids, files.values()) as staging,
+            contextlib.closing(destination.queue()) as queue,
+            contextlib.closing(Writer(staging, queue, window, options, operation, codec=codec)) as writer,
+            progress_bar(f"Writing {operation.url}", operation, options),
+        ):
+            writer.write(staging.order(files)[0])
+            folder.sync(
+                [*files]
+            )  # Zarr reads a missing chunk as zeros, so no array may show before its chunks
+            jobs = [Write(key, [content]) for key, content in documents.items()]
+            for batch in filter(None, (jobs[:1], jobs[1:])):
+                queue.write(batch).result()
+        folder.sync([*documents])
+        yield
 
 
 def grid_for(array: Output, target: int, least: int = 0) -> Grid:

@@ -39,7 +39,7 @@ class Contents(NamedTuple):
     arrays: Sequence[Output]
     metadata: Any
     files: Mapping[str, SideFile]
-    replace: bool = False  # for a writer that replaces in one step: ours, and one safetensors file
+    replace: bool = False  # a checkpoint in our own format
 
 
 def contents_of(

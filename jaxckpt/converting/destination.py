@@ -1,161 +1,236 @@
-"""The place that a conversion writes to: refused if it is taken, and left empty if the conversion fails."""
+"""Writes another library's format by one rule: all is written first, and then appears in one atomic step.
+
+For a new folder on a disk, that step is the folder's rename. Anywhere else it is the creation or replacement
+of the one file that readers start from, such as an index. Every other file is new, and `vacancy` refuses
+what would take a second step.
+
+Files that are written in place are first listed in `UNFINISHED`. That blocks nothing: a later conversion
+takes the list over and removes what it names, and the earlier one fails if it is still running.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import glob
+import json
 import logging
+import os
 import re
-from collections.abc import Iterable, Iterator
+import shutil
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, cast
 
-from jaxckpt.converting.weights import format_of_name
+from jaxckpt.converting import vacancy
+from jaxckpt.converting.vacancy import NEW_PATH, folders_of, shards_of
 from jaxckpt.errors import CheckpointExistsError, StorageError
-from jaxckpt.format import layout
+from jaxckpt.format.layout import ZARR_JSON
+from jaxckpt.runtime.workers import REQUESTS, Workers
+from jaxckpt.sources.names import ORBAX_SUCCESS, UNFINISHED, format_of_suffix
+from jaxckpt.sources.untrusted import expect, inside, parsing, read_object
 from jaxckpt.storage import streamed
-from jaxckpt.storage.base import Bytes, InDoubtError, Store
+from jaxckpt.storage.base import Bytes, InDoubtError, Queue, Store, Write
+from jaxckpt.storage.local import failing
+from jaxckpt.storage.side_files import SideFile
 
 _log = logging.getLogger("jaxckpt")
-UNFINISHED = "unfinished-conversion"
-NEW, OLD = f"{UNFINISHED}.new", f"{UNFINISHED}.old"  # the folders of an overwrite
-# Suffixes that imply a format. ".ckpt" does not, since it is used for anything.
-_SUFFIX = re.compile(
-    r"\.(zarr|safetensors?|np[yz]|pth?|bin|h5|hdf5|keras|pb|tflite|onnx|gguf|pkl|pickle|msgpack|zip|tar|t?gz)\Z",
-    re.IGNORECASE,
-)
+_STAGED_WEIGHTS = re.compile(r"model[^/]*\.[0-9a-f]{12}\.partial")  # as `streamed.create` names them
+Parts = Iterable[Bytes | bytes]
 
 
-def format_by_name(store: Store) -> str | None:
-    """The format that its suffix would make a reader expect, which may be one that is not written."""
-    found = _SUFFIX.search(store.url)
-    return found[1].lower() if found else None
+class Destination:
+    """A place that has been found free. A writer makes its files inside `writing`, and ends with `commit`."""
 
+    def __init__(self, store: Store, format: str, overwrite: bool) -> None:
+        self.url, self._format, self._overwrite = store.url, format, overwrite
+        self.one_file = format_of_suffix(store.url) == "safetensors"
+        self.folder = store.above() if self.one_file else store
+        self.taken: set[str] = set()  # the names at the top of the folder
+        self._left: list[str] = []  # by an earlier conversion
+        self._claim = b""  # how `UNFINISHED` begins while it is this conversion's
+        self._files: Mapping[str, SideFile] = {}
+        self._new_files: dict[str, bool] = {}
+        self._created: list[str] = []
+        if self.one_file:
+            there = vacancy.replaced_file(store, overwrite)
+            self.replaces = os.path.basename(store.url) if there else None
+        else:
+            names = store.list(depth=1) or ()
+            self._left = _unused(store, _recorded(store)) if UNFINISHED in names else []
+            self._left += filter(_STAGED_WEIGHTS.fullmatch, names)
+            names = sorted(set(names) - {top for top in map(_top, self._left) if not store.is_link(top)})
+            self.replaces = vacancy.replaced_in_folder(store, names, format, overwrite)
+            self.taken = {name.rstrip("/") for name in names}
+        self._before = self.folder.entry(self.replaces) if self.replaces else None
 
-def is_one_file(store: Store, format: str) -> bool:
-    return format == format_by_name(store) == "safetensors"
+    def add_files(self, files: Mapping[str, SideFile], callers: Collection[str]) -> None:
+        """A source never replaces a file, and none is replaced as well as the weights."""
+        replaceable = callers if self._overwrite and not self.replaces else ()
+        self._files, self._new_files = files, vacancy.files_to_write(self.folder, files, replaceable)
+        self.taken |= {_top(name).rstrip("/") for name in files}
 
-
-def require_vacant(store: Store, format: str, overwrite: bool = False) -> bool:
-    """Raise unless `format` may be written there. True if it is to replace an earlier output.
-
-    Our own format shares its folder only with hidden files and dead attempts, and the others with any files
-    that are not weights.
-    """
-    is_file, names = store.exists(""), store.list(depth=1) or ()
-    if any(name.startswith(UNFINISHED) for name in names):
-        raise _unfinished_error(store, f"{OLD}/" in names)
-    found = {format_of_name(name) for name in names if not name.startswith(".")}
-    if is_one_file(store, format):
-        occupied, replaceable = is_file or bool(names), is_file
-    elif format == "jaxckpt":
-        replaceable = not is_file and layout.MANIFEST in names
-        occupied = is_file or replaceable or bool(found - {format})
-    else:
-        occupied, replaceable = is_file or any(found), not is_file and found <= {format, None}
-    if occupied and not replaceable:
-        raise CheckpointExistsError(
-            f"{store.url} already exists, and holds something other than a {format} checkpoint.",
-            remedy="Write to a new path or an empty folder.",
-            file=store.url,
-        )
-    if occupied and not overwrite:
-        raise exists_error(store)
-    return occupied
-
-
-def create(store: Store, key: str, parts: Iterable[Bytes | bytes], *, replace: bool = False) -> None:
-    if not streamed.create(store, key, parts, replace=replace):
-        raise exists_error(store.child(key))
-
-
-class Keys(list[str]):
-    """The files that a conversion writes. It refuses a key that collides with the folder's other files."""
-
-    def __init__(self, store: Store, others: Iterable[str]) -> None:
-        self._store, self._others = store, {name.rstrip("/") for name in others}
-
-    def append(self, key: str) -> None:
-        if (name := key.partition("/")[0]) in self._others:
+    @contextlib.contextmanager
+    def writing(self, keys: Sequence[str]) -> Iterator[None]:
+        """`keys` are the files that the block makes before `commit`. A failure removes them."""
+        if clashes := self.taken.intersection(_top(key).rstrip("/") for key in keys):
+            where = self.folder.where(min(clashes))
             raise CheckpointExistsError(
-                f"{self._store.where(name)} already exists, and the weights need that name.",
+                f"{where} already exists or is one of the files, and the weights need that name.",
                 remedy="Move it, or write to another path.",
-                file=self._store.where(name),
+                file=where,
             )
-        super().append(key)
+        is_new = self.folder.renames and not self.one_file and not os.path.lexists(self.url)
+        with self._renamed() if is_new else self._in_place(keys):
+            yield
 
-    def __iadd__(self, keys: Iterable[str]) -> Keys:  # type: ignore[override, misc]
-        for key in keys:
-            self.append(key)
-        return self
+    def create(self, key: str, parts: Parts) -> None:
+        self._create(key, _then(parts, self.check_claim), False)
 
+    def commit(self, key: str, parts: Parts) -> None:
+        """Write the file that readers start from. The side files go just before it gets its name."""
 
-@contextlib.contextmanager
-def locked(store: Store) -> Iterator[None]:
-    """Keep other conversions out of a folder."""
-    claim = layout.new_attempt().encode()
-    try:
-        if not streamed.create(store, UNFINISHED, [claim]):
-            raise _unfinished_error(store)
-    except BaseException:
-        with contextlib.suppress(StorageError):
-            store.delete([UNFINISHED, "/"] if store.read(UNFINISHED) == claim else ["/"])
-        raise
-    try:
-        yield
-    finally:
+        def ready() -> None:
+            self.check_claim()
+            for name, replace in self._new_files.items():
+                self._create(name, self._files[name].parts(), replace)
+                self._created += [] if replace else [name]
+            if self.replaces and self.folder.entry(key) != self._before:
+                raise self._overtaken()
+
         try:
-            store.delete([UNFINISHED, "/"])
-        except StorageError as error:
-            _log.warning("Left the file %s, which may be removed. %s", UNFINISHED, error)
-
-
-@contextlib.contextmanager
-def claimed(store: Store, last: str) -> Iterator[list[str]]:
-    """Hold a folder whose files have fixed names, so that two conversions cannot mix theirs.
-
-    The block lists each key before it writes it, and ends by creating `last`, which makes the folder whole.
-    """
-    with locked(store):
-        # Another conversion may have finished here since the first check.
-        others = store.list(depth=1) or ()
-        if any(format_of_name(name) for name in others if not name.startswith(".")):
-            raise exists_error(store)
-        keys = Keys(store, others)
-        try:
-            yield keys
-        except BaseException as error:
-            if isinstance(error, InDoubtError) and last in keys:
-                error.add_note("The conversion may have completed, so its files were kept.")
-            else:
-                _remove(store, keys, last)
+            self._create(key, _then(parts, ready), self.replaces is not None)
+        except InDoubtError:
             raise
+        except BaseException:
+            with contextlib.suppress(StorageError):
+                if self.folder.entry(key) == self._before:
+                    self.folder.delete([*self._created, *folders_of(self._new_files)])
+            raise
+        self.check_claim()
+
+    def queue(self) -> Queue:
+        """For writing many files at once."""
+        return cast(Queue, _DiskQueue(self) if self.folder.renames else _BucketQueue(self))
+
+    def check_claim(self) -> None:
+        if self._claim and self.folder.read(UNFINISHED, 0, len(self._claim)) != self._claim:
+            raise self._overtaken()
+
+    def _create(self, key: str, parts: Parts, replace: bool) -> None:
+        if not streamed.create(self.folder, key, parts, replace=replace):
+            raise self._overtaken()
+
+    def _overtaken(self) -> CheckpointExistsError:
+        return CheckpointExistsError(
+            f"Something else wrote to {self.url} during the conversion.", remedy=NEW_PATH, file=self.url
+        )
+
+    @contextlib.contextmanager
+    def _renamed(self) -> Iterator[None]:
+        above, name = self.folder.above(), os.path.basename(self.url)
+        stem = f"{name[:40]}.{zlib.crc32(os.fsencode(name)):08x}"
+        # On a disk, Orbax takes any folder without its suffix for a committed one.
+        suffix = ".orbax-checkpoint-tmp" if self._format == "orbax" else ".partial"
+        self.folder = above.child(stem + os.urandom(4).hex() + suffix)
+        try:
+            with failing(self.url, "write"):
+                os.makedirs(self.folder.url)
+            yield
+            with failing(self.url, "write"):
+                os.rename(self.folder.url, self.url)
+        except BaseException as error:
+            shutil.rmtree(self.folder.url, ignore_errors=True)
+            if isinstance(error, StorageError) and os.path.lexists(self.url):
+                raise self._overtaken() from error
+            raise
+        above.sync([name])
+        # Other conversions to this path were killed, or can now only fail.
+        for left in glob.glob(f"{glob.escape(above.where(stem))}{'[0-9a-f]' * 8}{suffix}"):
+            shutil.rmtree(left, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _in_place(self, keys: Sequence[str]) -> Iterator[None]:
+        folder = self.folder
+        old = shards_of(folder) if self.replaces == vacancy.INDEX else ()
+        if not (listed := sorted({*keys, *old, *self._left})):
+            yield
+            return
+        owner = os.urandom(8).hex()
+        self._claim = json.dumps({"owner": owner}).encode()[:-1]
+        try:
+            self._create(UNFINISHED, [json.dumps({"owner": owner, "files": listed}).encode()], True)
+            _remove(folder, _unused(folder, self._left))
+            yield
+        except InDoubtError as error:
+            self._claim = b""
+            error.add_note("The conversion may have completed, so its files were kept.")
+            raise
+        finally:
+            try:
+                if self._claim and folder.read(UNFINISHED, 0, len(self._claim)) == self._claim:
+                    _remove(folder, _unused(folder, listed))
+                    folder.delete([UNFINISHED])
+            except StorageError as error:
+                _log.warning("Left files that %s lists. %s", folder.where(UNFINISHED), error)
 
 
-def folders_of(keys: Iterable[str]) -> list[str]:
-    """The parent folders of these files, each before its own parent."""
-    return sorted({key[: at + 1] for key in keys for at, each in enumerate(key) if each == "/"}, reverse=True)
+class _DiskQueue:
+    """The engine's own queue, which stops once another conversion has taken the folder over."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination, self._queue = destination, destination.folder.queue()
+        self.close = self._queue.close
+
+    def write(self, jobs: Sequence[Write]) -> object:
+        self._destination.check_claim()
+        return self._queue.write(jobs)
 
 
-def exists_error(store: Store) -> CheckpointExistsError:
-    return CheckpointExistsError(
-        f"{store.url} already exists.",
-        remedy="Pass overwrite=True to replace it, or write to a new path.",
-        file=store.url,
-    )
+class _BucketQueue:
+    """An engine's plain upload could land late, on a file of the conversion that took the folder over."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination, self._workers = destination, Workers(REQUESTS)
+        self.close = self._workers.close
+
+    def write(self, jobs: Sequence[Write]) -> object:
+        started = [self._workers.submit(self._destination.create, job.key, job.parts) for job in jobs]
+        return _Uploads(started)
 
 
-def _unfinished_error(store: Store, swapping: bool = False) -> CheckpointExistsError:
-    restore = f"move the files in {OLD} back up and " * swapping
-    return CheckpointExistsError(
-        f"{store.url} holds a conversion that is still running, or was killed.",
-        remedy=f"Wait for it, write to another path, or {restore}remove what it left: the names that begin "
-        f"with {UNFINISHED}, and any partial weights.",
-        file=store.url,
-    )
+class _Uploads(NamedTuple):
+    started: Sequence[Future[None]]
+
+    def result(self) -> list[bytes]:
+        return [upload.result() or b"" for upload in self.started]  # these formats keep no checksums
 
 
-def _remove(store: Store, keys: list[str], last: str) -> None:
-    try:
-        store.delete([last] if last in keys else [])
-        store.delete(keys, ordered=False)
-        store.delete(folders_of(keys))
-    except Exception as error:
-        _log.warning("Left part of a failed conversion in %s. %s", store.url, error)
+def _recorded(folder: Store) -> list[str]:
+    with parsing(folder, UNFINISHED):
+        files = expect((read_object(folder, UNFINISHED) or {}).get("files", []), list, "files")
+        return [inside(expect(key, str, "a file's name")) for key in files]
+
+
+def _unused(folder: Store, keys: Sequence[str]) -> list[str]:
+    """Those of a conversion's files that are not part of the checkpoint that is committed in the folder."""
+    if not keys or folder.exists(ZARR_JSON) or folder.exists(ORBAX_SUCCESS):
+        return []
+    used = shards_of(folder)
+    return [key for key in keys if key not in used]
+
+
+def _remove(folder: Store, keys: Sequence[str]) -> None:
+    folder.delete(keys, ordered=False)
+    folder.delete(folders_of(keys))
+
+
+def _top(key: str) -> str:
+    """The name in a one-level listing that a key is or lies in."""
+    return "".join(key.partition("/")[:2])
+
+
+def _then(parts: Parts, ready: Callable[[], None]) -> Parts:
+    """`parts`, and a call after the last, before the file that they make gets its name."""
+    yield from parts
+    ready()

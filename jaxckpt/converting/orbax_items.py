@@ -1,4 +1,4 @@
-"""Divides a tree into the items of an Orbax step, following the existing Orbax steps of its run."""
+"""Divides a tree into the items of an Orbax step, as its run's Orbax steps or its trainer would."""
 
 from __future__ import annotations
 
@@ -6,18 +6,24 @@ import errno
 import json
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxckpt.converting.destination import UNFINISHED
 from jaxckpt.converting.orbax_tree import Entry, Folder, entries_of, is_folder_name
 from jaxckpt.errors import StorageError, UnsupportedTypeError
-from jaxckpt.format.nodes import GRAIN_FILE, MAPPINGS, SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Value
+from jaxckpt.format.nodes import MAPPINGS, SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import key_text
 from jaxckpt.options import Options
-from jaxckpt.runtime.workers import concurrently
-from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, is_orbax_temporary, step_of
+from jaxckpt.runtime.workers import REQUESTS, concurrently
+from jaxckpt.sources.names import (
+    GRAIN_STATE,
+    ORBAX_STEP,
+    ORBAX_SUCCESS,
+    UNFINISHED,
+    is_orbax_temporary,
+    step_of,
+)
 from jaxckpt.sources.untrusted import read_object
-from jaxckpt.storage.locate import open_store
+from jaxckpt.storage.base import Store
 
 _HANDLERS = "orbax.checkpoint._src.handlers"
 TREE_HANDLER = f"{_HANDLERS}.standard_checkpoint_handler.StandardCheckpointHandler"
@@ -25,16 +31,29 @@ JSON_HANDLER = f"{_HANDLERS}.json_checkpoint_handler.JsonCheckpointHandler"
 METRICS = "metrics"
 _TREES = ("StandardCheckpointHandler", "PyTreeCheckpointHandler", "PyTreeHandler")
 _JSON_FILES = {"JsonCheckpointHandler": "metadata", "JsonHandler": "data.json"}
-_AT_ONCE = 32
+_V1_HANDLERS = "orbax.checkpoint.experimental.v1._src.handlers"
+_STATEFUL_HANDLER = f"{_V1_HANDLERS}.stateful_checkpointable_handler.StatefulCheckpointableHandler"
+# The items that Tunix and MaxText save, the one that is always there first.
+_TRAINERS = (
+    {"model_params": TREE_HANDLER, "optimizer_state": TREE_HANDLER},
+    {"items": TREE_HANDLER, "iter": _STATEFUL_HANDLER},
+)
+_V1_ITEM = "state"  # what the manager of Orbax's v1 API loads
 
 
-def handlers_beside(steps: Iterable[str], options: Options) -> dict[str, str]:
-    """The handler of each item in the latest Orbax step that lies beside one of the URLs `steps`."""
-    for url in steps:
-        folder, name = os.path.split(url)
-        if step_of(name) is None:
+class Item(NamedTuple):
+    name: str
+    handler: str
+    path: str  # in the tree
+    node: Node
+
+
+def handlers_beside(steps: Iterable[Store], options: Options) -> dict[str, str]:
+    """The handler of each item in the latest Orbax step that lies beside one of `steps`."""
+    for step in steps:
+        if step_of(os.path.basename(step.url)) is None:
             continue
-        run = open_store(folder, options)
+        run = step.above()
         try:
             names = [name for name in run.list(depth=1) or () if name.endswith("/")]
         except StorageError as error:
@@ -42,29 +61,42 @@ def handlers_beside(steps: Iterable[str], options: Options) -> dict[str, str]:
                 raise
             continue
         ordered = sorted(((n, name) for name in names if (n := step_of(name)) is not None), reverse=True)
-        for start in range(0, len(ordered), _AT_ONCE):
-            keys = [name + ORBAX_STEP for _, name in ordered[start : start + _AT_ONCE]]
+        for start in range(0, len(ordered), REQUESTS):
+            keys = [name + ORBAX_STEP for _, name in ordered[start : start + REQUESTS]]
             for key, there in zip(keys, concurrently(run.exists, keys, options)):
                 if there and isinstance(found := (read_object(run, key) or {}).get("item_handlers"), dict):
                     return {item: str(found[item] or TREE_HANDLER) for item in found if item != METRICS}
     return {}
 
 
-def add_items(
-    folder: Folder, root: Node, handlers: Mapping[str, str], divide: bool, metadata: Any
-) -> dict[str, str]:
-    """Add `root` as items, and return the handler of each. This undoes what reading such a step does."""
-    items = [(next(iter(handlers)) if len(handlers) == 1 else "default", "", root)]
-    if divide and isinstance(root, Branch) and _names_items(root, handlers):
-        items = [(key_text(key), key_text(key), child) for key, child in zip(root.keys, root.children)]
+def items_of(root: Node, name: str | None, beside: Mapping[str, str]) -> list[Item]:
+    """`root` as the one item `name`, or else divided so as to undo what reading such a step does."""
+    if name is not None:
+        return [Item(name, next((t[name] for t in _TRAINERS if name in t), TREE_HANDLER), "", root)]
+    keys = set(root.keys) if isinstance(root, Branch) and root.kind in MAPPINGS else set()
+    for trainer in _TRAINERS:
+        main = next(iter(trainer))
+        if main in keys and keys <= trainer.keys() and (main in beside or not beside):
+            beside = {**trainer, **beside}
+    if not (isinstance(root, Branch) and _names_items(root, beside)):
+        name = next(iter(beside)) if len(beside) == 1 else "default" if "default" in beside else _V1_ITEM
+        return [Item(name, beside.get(name, TREE_HANDLER), "", root)]
+    items = []
+    for key, child in zip(map(key_text, root.keys), root.children):
+        usual = TREE_HANDLER if isinstance(child, Branch) and child.children else JSON_HANDLER
+        items.append(Item(key, beside.get(key, usual), key, child))
+    return items
+
+
+def add_items(folder: Folder, items: Iterable[Item], metadata: Any) -> dict[str, str]:
+    """Returns the handler of each."""
     used: dict[str, str] = {}
-    for name, path, node in items:
+    for name, handler, path, node in items:
         taken = name in (METRICS, ORBAX_STEP, ORBAX_SUCCESS, UNFINISHED, *used)
         if taken or not is_folder_name(name) or is_orbax_temporary(name):
             raise _unfit(path, f"cannot be an item named {name!r}")
-        is_tree = not path or (isinstance(node, Branch) and node.children)
-        used[name] = handlers.get(name, TREE_HANDLER if is_tree else JSON_HANDLER)
-        _add_item(folder, name, used[name], node, path, metadata)
+        used[name] = handler
+        _add_item(folder, name, handler, node, path, metadata)
     return used
 
 
@@ -97,7 +129,7 @@ def _add_item(folder: Folder, name: str, handler: str, node: Node, path: str, me
 
 def _grain_states(node: Node) -> Iterable[tuple[str, Node]]:
     """Each process's file. A state that was loaded and saved with no `Stateful` still has those names."""
-    if isinstance(node, Branch) and node.keys and all(GRAIN_FILE.fullmatch(str(key)) for key in node.keys):
+    if isinstance(node, Branch) and node.keys and all(GRAIN_STATE.fullmatch(str(key)) for key in node.keys):
         return zip(node.keys, node.children)
     states = node.children if isinstance(node, Branch) and node.kind == "per_process" else [node]
     return [(f"process_{i}-of-{len(states)}.json", state) for i, state in enumerate(states)]

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt.converting.destination import UNFINISHED
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import compression
 from jaxckpt.format.arrays import ArrayInfo, Shape, Spec
@@ -21,7 +20,7 @@ from jaxckpt.format.nodes import SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Pl
 from jaxckpt.format.paths import joined, key_text
 from jaxckpt.plan.writes import Grid
 from jaxckpt.reporting.text import shortened
-from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE
+from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, UNFINISHED
 from jaxckpt.tree.flax import without_empty_states
 
 _SHARDINGS, _STRINGS, _ARRAYS = "_sharding", "_strings.json", "array_metadatas"

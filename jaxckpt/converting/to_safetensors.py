@@ -6,14 +6,15 @@ import contextlib
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt.converting import destination
 from jaxckpt.converting.contents import Contents, Output
-from jaxckpt.converting.weights import INDEX, SINGLE
+from jaxckpt.converting.destination import Destination, Parts
+from jaxckpt.converting.vacancy import INDEX, SINGLE
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.json_values import notes
@@ -28,14 +29,12 @@ from jaxckpt.runtime.streaming import batched
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.safetensors import DTYPES, HEADER_BYTES
 from jaxckpt.storage import streamed
-from jaxckpt.storage.base import Bytes, Store
 
 _log = logging.getLogger("jaxckpt")
 FILE_BYTES = 5 * 10**9  # a folder's files are split at this size
 _CODES = {name: code for code, name in DTYPES.items()}
 _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
 _NOTES = "jaxckpt"
-_Parts = Iterable[Bytes | bytes]
 
 
 class _Tensor(NamedTuple):
@@ -44,36 +43,35 @@ class _Tensor(NamedTuple):
     content: int | Sequence[Values]  # a position in `Contents.arrays`, or what is in memory, in order
 
 
-def write_safetensors(contents: Contents, store: Store, options: Options) -> None:
+def write_safetensors(contents: Contents, destination: Destination, options: Options) -> None:
     tensors, metadata = _flatten(contents)
-    one_file = destination.is_one_file(store, "safetensors")
-    groups = _split(tensors, store, one_file, options)
+    # An overwrite keeps the kind of file that readers start from, since it can replace only one.
+    entry = os.path.basename(destination.url) if destination.one_file else destination.replaces
+    groups = _split(tensors, destination, entry not in (None, INDEX))
+    entry = entry or (INDEX if groups[1:] else SINGLE)
+    shards = _shard_names(len(groups), destination.taken) if entry == INDEX else []
     headers = [_header(group, metadata) for group in groups]
     arrays = [contents.arrays[t.content] for group in groups for t in group if isinstance(t.content, int)]
     source, window = contents.source, contents.source.store.window
-    operation = Operation("convert", store.url)
+    operation = Operation("convert", destination.url)
     operation.total = sum(tensor.info.nbytes for tensor in tensors)
 
     with (
         operation,
         contextlib.closing(read.values(source, read.in_slabs(arrays, source, window), window)) as values,
-        progress_bar(f"Writing {store.url}", operation, options),
+        progress_bar(f"Writing {destination.url}", operation, options),
+        destination.writing(shards),
     ):
         operation.emit("write")
         files = [_content(header, group, values, operation) for header, group in zip(headers, groups)]
-        if one_file:
-            destination.create(store, "", files[0], replace=contents.replace)
-        else:
-            named = _with_index(files, groups) if files[1:] else {SINGLE: files[0]}
-            with destination.claimed(store, list(named)[-1]) as keys:
-                for name, content in named.items():
-                    keys.append(name)
-                    destination.create(store, name, content)
+        for name, content in zip(shards, files):
+            destination.create(name, content)
+        destination.commit(entry, [_index(shards, groups)] if shards else files[0])
     written = {tensor.name for tensor in tensors}
     if others := [leaf.path for leaf in contents.leaves if leaf.path not in written]:
         _log.warning(
             "%s has the leaves that are not arrays or numbers as JSON in its metadata, under %r: %s.",
-            store.url, _NOTES, some(others),
+            destination.url, _NOTES, some(others),
         )  # fmt: skip
 
 
@@ -129,18 +127,18 @@ def _is_text(value: Any) -> bool:
     return type(value) is str and value.encode(errors="replace").decode() == value
 
 
-def _split(tensors: Sequence[_Tensor], store: Store, one_file: bool, options: Options) -> list[list[_Tensor]]:
+def _split(tensors: Sequence[_Tensor], destination: Destination, one_file: bool) -> list[list[_Tensor]]:
     """The tensors of each file. The widest elements go first, so that every tensor is aligned."""
-    allowed = streamed.largest_file(store) or math.inf
+    allowed = streamed.largest_file(destination.folder) or math.inf
     most = int(2**62 if one_file else min(FILE_BYTES, allowed))
     groups = list(batched(tensors, lambda tensor: tensor.info.nbytes, most))
     for group, nbytes in groups:
         if nbytes > allowed:
             what, remedy = f"Leaf {group[0].name}", ""
             if group[1:]:
-                what, remedy = "The file", "give a folder so that it can be split, "
+                what, remedy = "The file", "give a new folder so that it can be split, "
             raise UnsupportedTypeError(
-                f"{what} has {size_text(nbytes)}, and a file in {store.url} can have "
+                f"{what} has {size_text(nbytes)}, and a file in {destination.url} can have "
                 f"{size_text(allowed)}: it is uploaded in one request, within 5 GiB and a quarter of the "
                 "memory limit.",
                 remedy=f"Raise Options(memory_limit=), {remedy}or convert to a local path and upload that.",
@@ -148,13 +146,19 @@ def _split(tensors: Sequence[_Tensor], store: Store, one_file: bool, options: Op
     return [sorted(group, key=lambda tensor: -tensor.info.dtype.itemsize) for group, _ in groups] or [[]]
 
 
-def _with_index(files: Sequence[_Parts], groups: Sequence[Sequence[_Tensor]]) -> dict[str, _Parts]:
-    names = [f"model-{number + 1:05}-of-{len(files):05}.safetensors" for number in range(len(files))]
+def _shard_names(count: int, taken: set[str]) -> list[str]:
+    """The usual names, unless the shards that are being replaced have some of them."""
+    names = [f"model-{number + 1:05}-of-{count:05}.safetensors" for number in range(count)]
+    stem = "model" if taken.isdisjoint(names) else f"model-{os.urandom(4).hex()}"
+    return [name.replace("model", stem) for name in names]
+
+
+def _index(names: Sequence[str], groups: Sequence[Sequence[_Tensor]]) -> bytes:
     index = {
         "metadata": {"total_size": sum(tensor.info.nbytes for group in groups for tensor in group)},
         "weight_map": {tensor.name: name for name, group in zip(names, groups) for tensor in group},
     }
-    return {**dict(zip(names, files)), INDEX: [json.dumps(index, indent=2).encode()]}
+    return json.dumps(index, indent=2).encode()
 
 
 def _header(tensors: Sequence[_Tensor], metadata: Mapping[str, str]) -> bytes:
@@ -176,7 +180,7 @@ def _header(tensors: Sequence[_Tensor], metadata: Mapping[str, str]) -> bytes:
 
 def _content(
     header: bytes, tensors: Sequence[_Tensor], values: Iterator[Values], operation: Operation
-) -> _Parts:
+) -> Parts:
     yield header
     for _, info, content in tensors:
         left, ready = info.nbytes, values if isinstance(content, int) else iter(content)

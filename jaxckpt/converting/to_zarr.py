@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 
-from jaxckpt.converting import destination
-from jaxckpt.converting.chunks import grid_for, write_folder
+from jaxckpt.converting.chunks import folder_of_arrays, grid_for
 from jaxckpt.converting.contents import Contents
+from jaxckpt.converting.destination import Destination
 from jaxckpt.format import layout, zarr_metadata
 from jaxckpt.format.compression import codec_for
 from jaxckpt.format.json_values import notes
@@ -15,12 +15,11 @@ from jaxckpt.options import Options
 from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.text import some
 from jaxckpt.saving.plan import chunk_target
-from jaxckpt.storage.base import Store
 
 _log = logging.getLogger("jaxckpt")
 
 
-def write_zarr(contents: Contents, store: Store, options: Options) -> None:
+def write_zarr(contents: Contents, destination: Destination, options: Options) -> None:
     found = [
         (leaf, contents.arrays[leaf.node.array])
         for leaf in contents.leaves
@@ -37,17 +36,18 @@ def write_zarr(contents: Contents, store: Store, options: Options) -> None:
     names = [(leaf.path, path) for (leaf, _), path in zip(found, paths)]
     noted = notes(contents.leaves, [array.info for array in contents.arrays], contents.metadata, names)
     documents = dict(zarr_metadata.documents(arrays))
+    folders = dict(zip(paths, zip(outputs, grids)))
 
-    with Operation("convert", store.url) as operation, destination.claimed(store, layout.ZARR_JSON) as keys:
-        folders = dict(zip(paths, zip(outputs, grids)))
-        write_folder(contents.source, folders, layout.chunk_name, documents, store, keys, options, operation)
-        keys.append(layout.ZARR_JSON)
-        destination.create(
-            store, layout.ZARR_JSON, [zarr_metadata.group_document(noted and {"jaxckpt": noted})]
-        )
+    with (
+        Operation("convert", destination.url) as operation,
+        folder_of_arrays(
+            contents.source, folders, layout.chunk_name, documents, destination, options, operation
+        ),
+    ):
+        destination.commit(layout.ZARR_JSON, [zarr_metadata.group_document(noted and {"jaxckpt": noted})])
     for name, what in (("values", "are not arrays"), ("paths", "needed other names")):
         if name in noted:
             _log.warning(
                 "%s lists the leaves that %s in attrs['jaxckpt'][%r]: %s.",
-                store.url, what, name, some(list(noted[name])),
+                destination.url, what, name, some(list(noted[name])),
             )  # fmt: skip

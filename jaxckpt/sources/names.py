@@ -15,6 +15,8 @@ SAFETENSORS_USUAL = ("model.safetensors", "model.safetensors.index.json")
 FLAX_USUAL = ("flax_model.msgpack", "flax_model.msgpack.index.json")
 UNFINISHED = ".unfinished-conversion"  # lists the files of a conversion that has not ended
 READ = ("jaxckpt", "orbax", "safetensors", "flax", "npz")
+# Grain's state in a step. MaxText's elastic iterator has one file, with no count.
+GRAIN_STATE = re.compile(r"process_[0-9]+(-of-[0-9]+)?\.json")
 # Suffixes of files of weights.
 PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt")
 UNREAD_WEIGHTS = (*PICKLES, ".h5", ".gguf", ".eqx")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
-from jaxckpt.errors import StorageError
 from jaxckpt.storage.base import Bytes, Store
 from jaxckpt.storage.local import LocalStore, create_file, failing, sync_file
 
@@ -27,27 +26,6 @@ def create(store: Store, key: str, parts: Iterable[Bytes | bytes], *, replace: b
     if isinstance(store, LocalStore):
         return _create_local(store, store.where(key), parts, replace)
     return cast("RemoteStore", store).create(key, parts, replace=replace)
-
-
-def move(store: Store, key: str, new_key: str) -> None:
-    """Rename a file, over any of that name. In a bucket it is copied, through this process, and deleted."""
-    if isinstance(store, LocalStore):
-        with failing(path := store.where(new_key), "write"):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            os.replace(store.where(key), path)
-        return
-    changed = StorageError(f"{store.where(key)} changed while it was moved.", file=store.where(key))
-
-    def parts(size: int, step: int) -> Iterator[bytes]:
-        for at in range(0, size, step):
-            if len(part := store.read(key, at, at + step) or b"") != min(step, size - at):
-                raise changed
-            yield part
-
-    size = store.size(key)
-    if size is None or not create(store, new_key, parts(size, min(store.window // 4, 2**25)), replace=True):
-        raise changed
-    store.delete([key])
 
 
 def _create_local(store: LocalStore, path: str, parts: Iterable[Bytes | bytes], replace: bool) -> bool:

@@ -268,13 +268,11 @@ def test_a_suffix_counts_in_any_case(cli):
     assert Path("a.SafeTensors").is_file() and Path("b.ZARR/zarr.json").is_file()
 
 
-def test_a_name_that_promises_another_format_takes_a_flag_and_gets_a_warning(cli, caplog):
+def test_a_name_that_promises_another_format_is_refused(cli):
     jaxckpt.save("c", {"w": ramp(1)})
     assert cli("convert", "c", "out.npz").code == 2 and not Path("out.npz").exists()
     assert [cli("convert", "c", name).err for name in ("a.ckpt", "gpt-1.5b", "a.safetensors")] == [""] * 3
-    assert "ends in .npz, but is a folder" in cli("convert", "c", "out.npz", "--format", "jaxckpt").err
-    jaxckpt.convert("c", "b.safetensors")
-    assert "ends in .safetensors, but is a folder in the jaxckpt format" in caplog.text
+    assert cli("convert", "c", "out.npz", "--format", "jaxckpt").code == 2
 
 
 @pytest.mark.parametrize(

@@ -157,10 +157,27 @@ def test_files_lie_beside_the_weights_and_those_already_there(tmp_path, format, 
     jaxckpt.convert(
         tmp_path / "in", out / name, format=format, files={"vocab/a.txt": b"new", "same.txt": "same"}
     )
-    texts = [(out / file).read_text() for file in ("config.json", "kept.txt", "vocab/a.txt")]
-    assert texts == ["mine", "kept", "new"]
+    assert [(out / file).read_text() for file in ("config.json", "vocab/a.txt")] == ["mine", "new"]
+    assert not (out / "kept.txt").exists() if name else (out / "kept.txt").read_text() == "kept"
     found = zarr.open_group(out, mode="r") if format == "zarr" else jaxckpt.load(out / name)
     assert_holds(np.asarray(found["w"][:]), W)
+
+
+def test_the_suffix_chooses_the_format(tmp_path):
+    jaxckpt.export(tmp_path / "a.zarr", {"w": W})
+    assert_holds(zarr.open_group(tmp_path / "a.zarr", mode="r")["w"][:], W)
+    jaxckpt.save(tmp_path / "c", {"w": W})
+    jaxckpt.convert(tmp_path / "c", tmp_path / "b.safetensors")
+    assert (tmp_path / "b.safetensors").is_file()
+    for name, format in [
+        ("x.zarr", "orbax"),
+        ("x.safetensors", "jaxckpt"),
+        ("x.npz", None),
+        ("x.pt", "zarr"),
+    ]:
+        with pytest.raises(ValueError, match=name[1:]):
+            jaxckpt.convert(tmp_path / "c", tmp_path / name, format=format)
+    assert not [*tmp_path.glob("x*")]
 
 
 def test_our_own_format_commits_the_files(tmp_path):

@@ -1,5 +1,7 @@
 """An Orbax run is taken over in the middle, continued, and handed back to the code that began it."""
 
+import logging
+
 import grain
 import jax
 import jax.numpy as jnp
@@ -112,3 +114,47 @@ def test_an_item_that_cannot_be_written_as_its_handler_did_is_refused(tmp_path):
     with pytest.raises(jaxckpt.UnsupportedTypeError, match="`config` would be a JSON item"):
         jaxckpt.convert(run / "3", tmp_path / "back/3", format="orbax")
     assert not (tmp_path / "back").exists()
+
+
+def without_a_warning(caplog, run, items):
+    caplog.clear()
+    with v1.training.Checkpointer(run) as theirs:
+        if "iter" not in items:  # of which Orbax warns here, whoever wrote it
+            assert theirs.checkpointables_metadata(4).metadata.keys() == items.keys()
+        found = theirs.load_checkpointables(4, items)
+    assert not [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    return found
+
+
+@pytest.mark.parametrize("before", [None, "all items", "one item"])
+@pytest.mark.parametrize("trainer", ["Tunix", "MaxText"])
+def test_a_trainers_items_are_recognised(tmp_path, caplog, trainer, before):
+    def items(state, data, wrap=lambda data: data):
+        if trainer == "MaxText":
+            return {"items": state, "iter": wrap(data)}
+        return {"model_params": state["params"], "optimizer_state": {"opt": state["opt"]}}
+
+    run, data, restored = tmp_path / "run", iter(dataset()), iter(dataset())
+    if before:
+        with v1.training.Checkpointer(run) as theirs:
+            theirs.save_checkpointables(
+                1, dict([*items(start(), data).items()][: 1 + (before == "all items")])
+            )
+    state = train(start(), data)
+    jaxckpt.save(run / "4", items(state, data, Stateful))
+    jaxckpt.convert(run / "4", tmp_path / "back/4", format="orbax")
+    found = without_a_warning(caplog, tmp_path / "back", items(start(), restored))
+    if trainer == "MaxText":
+        assert_same((found["items"], restored.get_state()), (state, data.get_state()))
+    else:
+        assert_same(found, items(state, data))
+
+
+def test_any_items_are_written_one_at_a_time(tmp_path, caplog):
+    items = {"policy": {"w": jnp.ones(2)}, "critic": {"w": jnp.zeros(3)}}
+    jaxckpt.save(tmp_path / "c", items)
+    (tmp_path / "back/4").mkdir(parents=True)
+    for name in items:
+        jaxckpt.convert(tmp_path / "c" / name, tmp_path / "back/4" / name, format="orbax")
+    assert_same(without_a_warning(caplog, tmp_path / "back", items), items)
+    assert_same(jaxckpt.load(tmp_path / "back/4"), items)

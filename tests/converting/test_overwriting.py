@@ -1,8 +1,10 @@
-"""An overwrite replaces the old weights and nothing else, and a failure leaves them whole."""
+"""Other formats appear in one step. A failure, a kill or a second writer leaves the old or the new."""
 
+import contextlib
 import errno
 import itertools
 import os
+import shutil
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -10,14 +12,16 @@ import pytest
 import safetensors.numpy
 
 import jaxckpt
-from jaxckpt import Options
-from jaxckpt.converting import destination, to_safetensors
+from jaxckpt import CheckpointExistsError, Options
+from jaxckpt.converting import to_safetensors
+from jaxckpt.storage import streamed
 from jaxckpt.storage.locate import open_store
 from tests.rig import assert_holds, ramp
 
-OLD = {"a": ramp(64), "gone": {"w": ramp(64)}, "z": ramp(64)}
-NEW = {"a": -ramp(64), "gone": -ramp(64)}
-MINE = {"config.json": "{}", "gone/README": "mine", "tokenizer/0": "mine"}
+OLD = {"a": ramp(64), "gone/w": ramp(64), "z": ramp(64)}
+NEW = {"a": -ramp(64), "gone": -ramp(64), "y": -ramp(64)}
+SMALL = {"a": ramp(3)}
+MINE = {"config.json": "{}", "d/mine.csv": "mine", "tokenizer/0": "mine", "norm_stats.npz": ""}
 FOLDERS = ["safetensors", "zarr", "orbax"]
 
 
@@ -26,43 +30,109 @@ def small_files(monkeypatch):
     monkeypatch.setattr(to_safetensors, "FILE_BYTES", 256)
 
 
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    return str(tmp_path) if request.param == "disk" else request.getfixturevalue("s3").url
+
+
 def contents(url):
-    """All but what differs each time."""
+    """All the files, but what differs each time."""
     store = open_store(url, Options())
-    return {key: key.endswith(("/", "_CHECKPOINT_METADATA")) or store.read(key) for key in store.list()}
+    return {
+        key: key.endswith("_CHECKPOINT_METADATA") or store.read(key) for key in store.list() if key[-1] != "/"
+    }
 
 
 def add(url, files):
     for name, text in files.items():
-        destination.create(open_store(url, Options()), name, [text.encode()])
+        assert streamed.create(open_store(url, Options()), name, [text.encode()])
+
+
+def holds(url, tree):
+    found = jaxckpt.load(url, to="numpy")
+    return found.keys() == tree.keys() and all(np.array_equal(found[key], tree[key]) for key in tree)
+
+
+@pytest.mark.parametrize(("old", "new"), [(OLD, NEW), (OLD, SMALL), (SMALL, NEW)], ids=["n-n", "n-1", "1-n"])
+def test_only_the_old_safetensors_are_replaced(place, old, new):
+    add(place, MINE)
+    jaxckpt.export(place, old)
+    with pytest.raises(CheckpointExistsError, match="overwrite=True"):
+        jaxckpt.export(place, new)
+    jaxckpt.export(place, new, files={"config.json": "{}", "notes": "new"}, overwrite=True)
+    found, tensors = contents(place), []
+    for name in [name for name in found if name.endswith(".safetensors")]:
+        tensors += safetensors.numpy.load(found.pop(name))
+    assert holds(place, new) and sorted(tensors) == sorted(new)
+    assert bool(found.pop("model.safetensors.index.json", None)) == (old is OLD)
+    assert found == {name: text.encode() for name, text in {**MINE, "notes": "new"}.items()}
 
 
 @pytest.mark.parametrize("format", FOLDERS)
-@pytest.mark.parametrize("new", [NEW, {"a": ramp(3)}], ids=["several", "one"])
-def test_only_the_old_weights_are_replaced(tmp_path, format, new):
-    jaxckpt.export(tmp_path / "out", OLD, format=format, files={"notes": "old"})
-    jaxckpt.export(tmp_path / "expected", new, format=format, files={"notes": "new"})
-    for name in ("out", "expected"):
-        add(tmp_path / name, MINE)
-    with pytest.raises(jaxckpt.CheckpointExistsError, match="overwrite=True"):
-        jaxckpt.export(tmp_path / "out", new, format=format)
-    jaxckpt.export(tmp_path / "out", new, format=format, files={"notes": "new"}, overwrite=True)
-    assert contents(tmp_path / "out") == contents(tmp_path / "expected")
+def test_what_would_take_two_steps_is_refused(place, format):
+    jaxckpt.export(place, OLD, format=format, files={"notes": "old"})
+    before = contents(place)
+    with pytest.raises(CheckpointExistsError, match="a new path"):
+        files = {"notes": "new"} if format == "safetensors" else None
+        jaxckpt.export(place, NEW, format=format, files=files, overwrite=True)
+    assert contents(place) == before
 
 
-def test_what_orbax_wrote_is_replaced_too(tmp_path):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "out", OLD)
-    jaxckpt.export(tmp_path / "out", NEW, format="orbax", overwrite=True)
-    jaxckpt.export(tmp_path / "expected", NEW, format="orbax")
-    assert contents(tmp_path / "out") == contents(tmp_path / "expected")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "adapter_model.safetensors", "adapter_model.bin", "diffusion_pytorch_model.safetensors",
+        "model.fp16.safetensors", "pytorch_model.bin", "flax_model.msgpack", "tf_model.h5",
+        "model-00007-of-00009.safetensors", "model.safetensors.index.json", "_METADATA", "manifest.msgpack",
+    ],
+)  # fmt: skip
+def test_no_old_weights_stay_under_a_name_that_a_library_loads(tmp_path, name):
+    jaxckpt.export(tmp_path, SMALL)
+    add(tmp_path, {name: "old"})
+    before = contents(tmp_path)
+    with pytest.raises(CheckpointExistsError, match=name):
+        jaxckpt.export(tmp_path, NEW, overwrite=True)
+    assert contents(tmp_path) == before
 
 
-def test_an_orbax_step_is_replaced(tmp_path):
-    for run, trees in (("out", [OLD, NEW]), ("expected", [NEW])):
-        for tree in trees:
-            jaxckpt.export(tmp_path / run / "400", tree, format="orbax", overwrite=True)
-    assert contents(tmp_path / "out") == contents(tmp_path / "expected")
+def test_nothing_else_is_hidden_or_replaced(tmp_path):
+    jaxckpt.save(tmp_path / "own", OLD)
+    jaxckpt.save(tmp_path / "run/1", OLD)
+    jaxckpt.export(tmp_path / "zarr", SMALL, format="zarr")
+    jaxckpt.export(tmp_path / "shards", OLD)
+    with ocp.CheckpointManager(tmp_path / "theirs") as theirs:
+        theirs.save(1, args=ocp.args.StandardSave(SMALL))
+    add(tmp_path, {"notes/a/c.0": "mine"})
+    before, cases = (
+        contents(tmp_path),
+        [("zarr", "jaxckpt"), ("notes", "zarr"), ("shards/model.safetensors", None)],
+    )
+    for name, format in [*cases, *itertools.product(["own", "run", "theirs", "theirs/1"], FOLDERS)]:
+        with pytest.raises(CheckpointExistsError):
+            jaxckpt.export(tmp_path / name, NEW, format=format, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_source_names_no_file_beside_one_file_and_replaces_none(tmp_path):
+    jaxckpt.save(tmp_path / "in", SMALL, files={".ssh/authorized_keys": "theirs", "train.py": "theirs"})
+    add(home := tmp_path / "home", {"train.py": "mine"})
+    with pytest.raises(CheckpointExistsError, match=r"train\.py"):
+        jaxckpt.convert(tmp_path / "in", home, format="safetensors", overwrite=True)
+    jaxckpt.convert(tmp_path / "in", home / "w.safetensors", files={"train.py": "asked"}, overwrite=True)
+    assert sorted(os.listdir(home)) == ["train.py", "w.safetensors"]
+    assert (home / "train.py").read_text() == "asked"
+
+
+@pytest.mark.parametrize("format", FOLDERS)
+def test_nothing_goes_through_a_link(tmp_path, format):
+    add(tmp_path, {"outside/old": "mine", "out/.keep": ""})
+    (tmp_path / "out/a").symlink_to(tmp_path / "outside")
+    (tmp_path / "out/config.json").symlink_to(tmp_path / "outside/old")
+    for files in [{"a/old": ""}, {"a/new/file": ""}, *[{}] * (format != "safetensors")]:
+        with pytest.raises(CheckpointExistsError):
+            jaxckpt.export(tmp_path / "out", SMALL, format=format, files=files, overwrite=True)
+    jaxckpt.export(tmp_path / "out", {"b": ramp(1)}, format=format, files={"config.json": ""}, overwrite=True)
+    assert contents(tmp_path / "outside") == {"old": b"mine"}
 
 
 @pytest.mark.parametrize("name", ["jaxckpt", "w.safetensors", "safetensors"])
@@ -74,72 +144,129 @@ def test_a_checkpoint_is_converted_in_place(tmp_path, name):
     assert os.listdir(tmp_path) == [name]
 
 
-@pytest.mark.parametrize(("format", "name"), [*((f, "") for f in FOLDERS), ("safetensors", "w.safetensors")])
-def test_a_failure_at_any_step_leaves_the_old_output(tmp_path, monkeypatch, format, name):
-    jaxckpt.export(tmp_path / name, OLD, format=format)
-    before, real = contents(tmp_path), {"link": os.link, "replace": os.replace}
+CASES = [
+    *itertools.product(FOLDERS, ["new", "mine"]),
+    ("safetensors", "old"),
+    ("safetensors", "w.safetensors"),
+]
+
+
+def prepare(folder, format, name):
+    (folder / "mine").mkdir(parents=True)
+    if name not in ("new", "mine"):
+        jaxckpt.export(folder / name, OLD, format=format)
+
+
+@contextlib.contextmanager
+def before_each_change(monkeypatch, function):
+    with monkeypatch.context() as patch:
+        for name in ("link", "replace", "rename", "unlink"):
+            real = getattr(os, name)
+            patch.setattr(os, name, lambda *a, name=name, real=real, **k: (function(name), real(*a, **k))[1])
+        yield
+
+
+@pytest.mark.parametrize(("format", "name"), CASES)
+def test_a_failure_at_any_step_leaves_what_was_there(tmp_path, monkeypatch, format, name):
+    prepare(tmp_path, format, name)
+    before = contents(tmp_path), sorted(tmp_path.rglob("*"))
     for failing in itertools.count():
         calls = itertools.count()
-        for function in real:
 
-            def faulty(*paths, calls=calls, failing=failing, function=function):
-                if next(calls) == failing:
-                    raise KeyboardInterrupt if failing % 2 else OSError(errno.ENOSPC, "full")
-                real[function](*paths)
+        def fail(change, calls=calls, failing=failing):
+            committed = (tmp_path / name / "commit_success.txt").exists()
+            if change != "unlink" and not committed and next(calls) == failing:
+                raise KeyboardInterrupt if failing % 2 else OSError(errno.ENOSPC, "full")
 
-            monkeypatch.setattr(os, function, faulty)
         try:
-            jaxckpt.export(tmp_path / name, NEW, format=format, files={"new/file": ""}, overwrite=True)
+            with before_each_change(monkeypatch, fail):
+                jaxckpt.export(tmp_path / name, NEW, format=format, files={"new/file": ""}, overwrite=True)
             break
         except (jaxckpt.StorageError, KeyboardInterrupt):
-            assert contents(tmp_path) == before
-    assert failing > (1 if name else 10)
+            assert (contents(tmp_path), sorted(tmp_path.rglob("*"))) == before
+    assert failing > 1
 
 
-def test_old_files_that_cannot_be_put_back_are_kept_and_named(tmp_path, monkeypatch):
-    jaxckpt.export(tmp_path, OLD)
-    before, real = contents(tmp_path), os.replace
+@pytest.mark.parametrize(("format", "name"), CASES)
+def test_a_kill_at_any_step_leaves_the_old_or_the_new_and_blocks_nothing(tmp_path, monkeypatch, format, name):
+    """What a kill would leave is copied before each change."""
+    prepare(live := tmp_path / "live", format, name)
+    jaxckpt.export(tmp_path / "expected", SMALL, format=format, files={"notes": ""})
+    kills = []
 
-    def only_away(source, target):
-        if os.path.dirname(target) == str(tmp_path):
-            raise OSError(errno.EIO, "broken")
-        real(source, target)
+    def copy(change):
+        kills.append(shutil.copytree(live, tmp_path / str(len(kills))) / name)
 
-    monkeypatch.setattr(os, "replace", only_away)
-    with pytest.raises(jaxckpt.StorageError, match="could not all be put back"):
-        jaxckpt.export(tmp_path, NEW, overwrite=True)
-    with pytest.raises(jaxckpt.CheckpointExistsError, match=f"move the files in {destination.OLD} back"):
-        jaxckpt.export(tmp_path, NEW, overwrite=True)
-    assert contents(tmp_path / destination.OLD) == before
+    with before_each_change(monkeypatch, copy):
+        jaxckpt.export(live / name, NEW, format=format, files={"notes": ""}, overwrite=True)
+    assert len(kills) > 2
+    for path in kills:
+        if name not in ("new", "mine"):
+            assert holds(path, OLD) or holds(path, NEW)
+            jaxckpt.export(path, SMALL, overwrite=True)
+            assert holds(path, SMALL) and len([*path.glob("model-*")]) == (name == "old")
+        elif (path / "zarr.json").exists():
+            assert contents(path).items() >= contents(live / name).items()
+        else:
+            with contextlib.suppress(jaxckpt.CheckpointNotFoundError):
+                assert holds(path, NEW) and (path / "notes").exists()
+                continue
+            jaxckpt.export(path, SMALL, format=format, files={"notes": ""})
+            found = {
+                key: data for key, data in contents(path).items() if ".partial" not in key or "model" in key
+            }
+            assert found == contents(tmp_path / "expected")
+            assert {*os.listdir(path.parent)} == {name, "mine"}
 
 
-def test_another_format_or_a_file_in_the_way_is_never_replaced(tmp_path):
-    jaxckpt.save(tmp_path / "own", OLD)
-    jaxckpt.export(tmp_path / "zarr", {"z": ramp(3)}, format="zarr")
-    add(tmp_path, {"zarr/a": "mine", "notes/a/c.0": "mine"})
-    before = contents(tmp_path)
-    for name, format in [("own", "safetensors"), ("zarr", "jaxckpt"), ("zarr", "zarr"), ("notes", "zarr")]:
-        with pytest.raises(jaxckpt.CheckpointExistsError):
-            jaxckpt.export(tmp_path / name, NEW, format=format, overwrite=True)
-    assert contents(tmp_path) == before
+@pytest.mark.parametrize("format", FOLDERS)
+def test_a_later_conversion_takes_over_from_one_that_seems_dead(tmp_path_factory, place, format):
+    later, expected, calls = (
+        {"a": ramp(64), "z": ramp(2)},
+        tmp_path_factory.mktemp("expected"),
+        itertools.count(),
+    )
+    jaxckpt.export(expected, later, format=format)
 
+    def overtake(x):
+        if x.any() and next(calls) == 2:
+            jaxckpt.export(place, later, format=format)
+        return x
 
-def test_on_a_bucket(tmp_path, bucket):
-    for format in FOLDERS:
-        url = f"{bucket.url}/{format}"
-        add(url, {"config.json": "{}"})
-        jaxckpt.export(url, OLD, format=format, files={"notes": "old"})
-        jaxckpt.export(url, NEW, format=format, files={"notes": "new"}, overwrite=True)
-        jaxckpt.export(tmp_path / format, NEW, format=format, files={"notes": "new", "config.json": "{}"})
-        found, expected = (
-            {k: v for k, v in contents(at).items() if k[-1] != "/"} for at in (url, tmp_path / format)
+    with pytest.raises((CheckpointExistsError, jaxckpt.StorageError)):
+        jaxckpt.export(
+            place, NEW, format=format, transform={"*": overtake}, options=Options(memory_limit=4096)
         )
-        assert found == expected
-    for tree in (OLD, NEW):
-        jaxckpt.export(f"{bucket.url}/w.safetensors", tree, files={"a": str(len(tree))}, overwrite=True)
-    store = open_store(bucket.url, Options())
-    assert np.array_equal(safetensors.numpy.load(store.read("w.safetensors"))["a"], NEW["a"])
-    assert store.read("a") == b"2"
+    assert contents(place) == contents(expected)
+
+
+@pytest.mark.parametrize("format", FOLDERS)
+def test_on_a_bucket_what_a_dead_conversion_left_is_removed(tmp_path, s3, format):
+    last = {
+        "safetensors": "index.json",
+        "zarr": f"{s3.url.rpartition('/')[2]}/zarr.json",
+        "orbax": "success.txt",
+    }
+    s3.proxy.inject(403, methods=["PUT"], path=last[format], times=1)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(jaxckpt.StorageError):
+        patch.setattr(type(open_store(s3.url, Options())), "delete", lambda *_, **__: None)
+        jaxckpt.export(s3.url, OLD, format=format)
+    with pytest.raises(jaxckpt.CheckpointNotFoundError, match="unfinished"):
+        jaxckpt.load(s3.url)
+    for url in (s3.url, tmp_path):
+        jaxckpt.export(url, NEW, format=format)
+    assert contents(s3.url) == contents(tmp_path)
+
+
+def test_on_each_bucket(tmp_path, bucket):
+    for format in FOLDERS:
+        for url in (f"{bucket.url}/{format}", tmp_path / format):
+            add(url, {"config.json": "{}"})
+            jaxckpt.export(url, NEW, format=format, files={"notes": "new"})
+        assert contents(f"{bucket.url}/{format}") == contents(tmp_path / format)
+    for name, tree in itertools.product(["w.safetensors", "safetensors"], [OLD, NEW]):
+        jaxckpt.export(f"{bucket.url}/{name}", tree, overwrite=True)
+        assert holds(f"{bucket.url}/{name}", tree)
 
 
 def test_on_a_bucket_files_that_are_uploaded_in_parts_are_replaced(s3):
@@ -150,11 +277,10 @@ def test_on_a_bucket_files_that_are_uploaded_in_parts_are_replaced(s3):
     assert_holds(jaxckpt.load(s3.url, to="numpy")["w"], -value)
 
 
-def test_on_a_bucket_a_refusal_puts_the_old_files_back(s3):
+def test_on_a_bucket_a_refusal_leaves_the_old_files(s3):
     jaxckpt.export(s3.url, OLD)
     before = contents(s3.url)
-    top = s3.url.rpartition("/")[2]
-    refusal = s3.proxy.inject(403, methods=["PUT"], path=f"{top}/model.safetensors.index.json", times=1)
+    refusal = s3.proxy.inject(403, methods=["PUT"], path="model.safetensors.index.json", times=1)
     with pytest.raises(jaxckpt.StorageError):
-        jaxckpt.export(s3.url, NEW, overwrite=True)
+        jaxckpt.export(s3.url, NEW, files={"notes": ""}, overwrite=True)
     assert refusal.fired.is_set() and contents(s3.url) == before

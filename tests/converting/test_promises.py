@@ -14,7 +14,7 @@ import zarr
 
 import jaxckpt
 from jaxckpt import Options
-from jaxckpt.converting import destination, to_safetensors
+from jaxckpt.converting import to_safetensors
 from jaxckpt.storage.locate import open_store
 from jaxckpt.storage.remote.tensorstore_client import TensorstoreClient
 from tests.rig import MIB, assert_holds, mesh_of, on, ramp, watching
@@ -113,7 +113,7 @@ def test_a_failure_to_publish_any_file_leaves_nothing(tmp_path, source, format, 
             break
         except (jaxckpt.StorageError, KeyboardInterrupt):
             assert contents(tmp_path) == {}
-    assert failing == {"zarr": 2, "orbax": 3, "safetensors": 5 if name == "out" else 1}.get(format, 1)
+    assert failing == {"safetensors": 4 if name == "out" else 1}.get(format, 1)
 
 
 @targets
@@ -123,29 +123,15 @@ def test_nothing_looks_whole_until_the_end(tmp_path, source, format, name):
     def look(jobs):
         with pytest.raises(jaxckpt.CheckpointNotFoundError):
             jaxckpt.inspect(tmp_path / name)
-        looks.append(format == "zarr" and any(tmp_path.rglob("zarr.json")))
+        looks.append(format != "jaxckpt" and (tmp_path / name).exists())
 
     with watching(read=look, write=look):
         jaxckpt.convert(source, tmp_path / name, format=format, options=TIGHT)
     assert len(looks) > 5 and not any(looks)
-    assert not [*tmp_path.rglob("*.partial"), *tmp_path.rglob(destination.UNFINISHED)]
-
-
-def test_a_second_conversion_to_one_folder_is_refused_while_the_first_runs(tmp_path, source):
-    refusals = []
-
-    def race(jobs):
-        if not refusals:
-            with pytest.raises(
-                jaxckpt.CheckpointExistsError, match="still running, or was killed"
-            ) as refusal:
-                jaxckpt.convert(source, tmp_path, format="zarr", dtype="float16")
-            refusals.append(refusal)
-
-    with watching(write=race):
-        jaxckpt.convert(source, tmp_path, format="zarr")
-    assert refusals
-    assert_holds(zarr.open_group(tmp_path, mode="r")["b/c"][:], TREE["b"]["c"])
+    assert os.listdir(tmp_path) == [name] and not [
+        *tmp_path.rglob("*.partial"),
+        *tmp_path.rglob(".unfinished*"),
+    ]
 
 
 def test_a_dead_attempt_does_not_block_a_retry(tmp_path, source):
@@ -189,7 +175,7 @@ def test_every_format_goes_to_a_bucket_and_back(tmp_path, bucket):
 
 
 @pytest.mark.parametrize(
-    ("name", "limit", "words"), [("m.safetensors", MIB, "give a folder"), ("m", 9999, "Leaf a")]
+    ("name", "limit", "words"), [("m.safetensors", MIB, "give a new folder"), ("m", 9999, "Leaf a")]
 )
 def test_a_file_too_large_for_a_bucket_is_refused(source, s3, name, limit, words):
     with pytest.raises(jaxckpt.UnsupportedTypeError, match=words):

@@ -21,6 +21,7 @@ import jaxckpt
 from jaxckpt import Options, UnsupportedTypeError
 from jaxckpt.cli.main import main
 from jaxckpt.converting import chunks
+from jaxckpt.converting.destination import Destination
 from jaxckpt.format.dtypes import EXTENDED, STANDARD, dtype_named
 from jaxckpt.storage.locate import open_store
 from tests.rig import MIB, mesh_of, on, ramp
@@ -227,7 +228,7 @@ def test_a_number_is_a_step_that_both_managers_restore_with_its_metrics(tmp_path
     state, run = {"w": jnp.arange(4.0), "step": 3}, tmp_path / "back"
     with jaxckpt.CheckpointManager(tmp_path / "run") as manager:
         manager.save(3, state, metrics={"loss": 0.25})
-    for place in ("back/3", "back/4/state", "gemma_2"):
+    for place in ("back/4", "back/3/default", "gemma_2"):
         jaxckpt.convert(tmp_path / "run/3", tmp_path / place, format="orbax")
     assert sorted(os.listdir(run)) == ["3", "4"]
     with ocp.CheckpointManager(run) as theirs:
@@ -248,15 +249,15 @@ def test_a_number_is_a_step_that_both_managers_restore_with_its_metrics(tmp_path
 
 @pytest.mark.parametrize("place", ["3", "3/default"])
 def test_orbax_sees_no_step_until_it_is_whole(tmp_path, monkeypatch, place):
-    run, staged = tmp_path / "run", chunks.staged
+    run, commit = tmp_path / "run", Destination.commit
 
     def look(*args):
-        assert os.listdir(run) and not ocp.CheckpointManager(run).all_steps()
-        assert not jaxckpt.CheckpointManager(run).steps()
-        monkeypatch.setattr(chunks, "staged", staged)
+        assert not ocp.CheckpointManager(run).all_steps()
+        assert os.listdir(run) and not jaxckpt.CheckpointManager(run).steps()
+        monkeypatch.setattr(Destination, "commit", commit)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(chunks, "staged", look)
+    monkeypatch.setattr(Destination, "commit", look)
     with pytest.raises(KeyboardInterrupt):
         converted(tmp_path, {"w": X}, f"run/{place}", files={"a/b": "c"})
     assert not os.listdir(run)
@@ -277,7 +278,7 @@ def test_on_a_bucket_the_commit_file_comes_last(tmp_path, bucket, monkeypatch):
     seen, state = [], {"w": jnp.arange(4.0), "name": "a"}
     jaxckpt.save(tmp_path / "in", state)
     monkeypatch.setattr(chunks, "staged", look)
-    jaxckpt.convert(tmp_path / "in", store.url, format="orbax")
+    jaxckpt.convert(tmp_path / "in", f"{store.url}/default", format="orbax")
     assert seen
     assert_same(jaxckpt.load(store.url), state)
     for key in [key for key in store.list() if not key.endswith("/")]:
@@ -291,18 +292,15 @@ def test_on_a_bucket_the_commit_file_comes_last(tmp_path, bucket, monkeypatch):
     )
 
 
-def test_a_live_tree_is_exported_as_a_step_with_files_and_then_replaced(tmp_path):
+def test_a_live_tree_is_exported_as_a_step_with_files(tmp_path):
     files, holder = {"config.json": "{}", "assets/norm.json": "[]"}, Holder({"at": 1})
-    for value in (1, 2):
-        state = {"w": on(mesh_of(x=4), ramp(8) * value, "x"), "key": jax.random.key(value)}
-        tree = {**state, "data": jaxckpt.Stateful(holder)}
-        jaxckpt.export(
-            tmp_path / "3", tree, format="orbax", files=files, metadata={"v": value}, overwrite=True
-        )
-        state["data"] = {"at": 1}
-        with ocp.CheckpointManager(tmp_path) as theirs:
-            assert_same(theirs.restore(3, args=ocp.args.StandardRestore()), state)
-            assert theirs.metadata(3).custom_metadata == {"v": value}
-        assert_same(v1.load(tmp_path / "3"), state)
-        assert_same(jaxckpt.load(tmp_path / "3", state), state)
-        assert (tmp_path / "3/assets/norm.json").read_text() == "[]"
+    state = {"w": on(mesh_of(x=4), ramp(8), "x"), "key": jax.random.key(1)}
+    tree = {**state, "data": jaxckpt.Stateful(holder)}
+    jaxckpt.export(tmp_path / "3/default", tree, format="orbax", files=files, metadata={"v": 1})
+    state["data"] = {"at": 1}
+    with ocp.CheckpointManager(tmp_path) as theirs:
+        assert_same(theirs.restore(3, args=ocp.args.StandardRestore()), state)
+        assert theirs.metadata(3).custom_metadata == {"v": 1}
+    assert_same(v1.load(tmp_path / "3"), state)
+    assert_same(jaxckpt.load(tmp_path / "3", state), state)
+    assert (tmp_path / "3/assets/norm.json").read_text() == "[]"

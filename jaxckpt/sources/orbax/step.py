@@ -10,14 +10,21 @@ from typing import Any
 import numpy as np
 
 from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
-from jaxckpt.format.nodes import GRAIN_FILE, ArrayRef, Branch, Node, Value
+from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import array_paths
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
 from jaxckpt.reporting.text import some
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.chunked import best_read_whole
-from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, is_orbax_temporary
+from jaxckpt.sources.names import (
+    GRAIN_STATE,
+    ORBAX_AGGREGATE,
+    ORBAX_STEP,
+    ORBAX_SUCCESS,
+    ORBAX_TREE,
+    is_orbax_temporary,
+)
 from jaxckpt.sources.orbax import ocdbt
 from jaxckpt.sources.orbax.backing import check_stored, has_many_tiny_chunks
 from jaxckpt.sources.orbax.reader import OrbaxReader
@@ -149,7 +156,7 @@ def _items(store: Store, handlers: Any, names: Sequence[str] | None) -> dict[str
     )
     for name in names if names is not None else () if items else [f"default/{ORBAX_TREE}"]:
         item, _, file = name.partition("/")
-        if (file in signs or GRAIN_FILE.fullmatch(file)) and item[0] != "." and not is_orbax_temporary(item):
+        if (file in signs or GRAIN_STATE.fullmatch(file)) and item[0] != "." and not is_orbax_temporary(item):
             items.setdefault(item, "")
     if "metrics" in items and store.exists("metrics/metrics"):  # the manager's, not the user's
         del items["metrics"]
@@ -172,7 +179,7 @@ def _item(found: StepArrays, folder: str, handler: str, files: Sequence[str]) ->
         if (node := read(found, folder)) is not None:
             return node
     # Data loaders' states and protos are kept as the text that their libraries parse.
-    if texts := [file for file in files if GRAIN_FILE.fullmatch(file)]:
+    if texts := [file for file in files if GRAIN_STATE.fullmatch(file)]:
         return Branch("dict", tuple(texts), tuple(_text(store, folder + file) for file in texts))
     if store.exists(folder + "proto.pbtxt"):
         return _text(store, folder + "proto.pbtxt")
