@@ -23,8 +23,8 @@ class Options:
         progress: Whether to draw a progress bar for long work. By default, when stderr is a terminal.
         collective: `False` lets this process save what it holds without the other processes.
         storage: Settings for a bucket or server, such as `{"endpoint": "http://localhost:9000"}`.
-        snapshot: Where a background save holds an accelerator's arrays: `"host"`, `"device"` as far as they
-            fit now, or `"auto"` for the device as far as that cannot take memory that training needs.
+        snapshot: Where a background save holds an accelerator's arrays: `"host"`, or `"device"` as far as
+            they fit now, which takes memory that training may need later. `"auto"` means `"host"`.
         share_reads: Make a load collective: each chunk that several processes need is read by one of them,
             and reaches the others through the devices' interconnect. Every process must make the same call.
     """

@@ -1,10 +1,12 @@
-"""Accelerators simulated on CPU devices, with the behaviour that was measured on an H100.
+"""Accelerators simulated on CPU devices, with behaviour measured on an H100 or read in XLA's source.
 
 Every operation still runs the product's own JAX calls. Around them the simulation adds:
 
 - a link for each device, with a rate;
 - XLA's pool of pinned memory for each device, which is slow to grow, doubles, has a cap and never shrinks;
-- device memory, with a limit and a peak;
+- device memory, with a limit, a peak, and an allocator that does not wait for memory to be freed;
+- a compute stream: a copy into pinned memory waits for the step that was running when it was issued;
+- shards that reach the host in another axis order;
 - copies to a device that read their source as late as they may, so a slot reused early gives wrong bytes.
 """
 
@@ -20,9 +22,11 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 
-from jaxckpt.devices import hardware, pinned, snapshots, transfers
+from jaxckpt.devices import hardware, pinned, transfers
 from jaxckpt.devices.jax_internals import shard_arrays
+from jaxckpt.devices.shards import is_row_major
 from jaxckpt.runtime import memory
 
 GIB = 2**30
@@ -39,27 +43,23 @@ class Pool:
         self.cap, self.rate = cap, rate
         self.free = []  # in each region
         self.size = self.refusals = 0
-        self.live = {}
+        self.slots = {}  # their sizes, by address
         self._next, self._lock = 2**21, threading.RLock()
 
     @property
     def used(self):
-        return sum(list(self.live.values()))
+        return self.size - sum(self.free)
 
-    def take(self, nbytes, make):
+    def take(self, nbytes):
+        """Returns a function that gives it back."""
         with self._lock:
             fitting = [region for region, free in enumerate(self.free) if free >= nbytes]
             region = min(fitting, key=self.free.__getitem__) if fitting else self._grow(nbytes)
             self.free[region] -= nbytes
-        view = owner = make()
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        self.live[address := view.ctypes.data] = nbytes
-        weakref.finalize(owner, self._give, region, address, nbytes)
-        return view
+        return functools.partial(self._give, region, nbytes)
 
     def holds(self, value):
-        return any(0 <= value.ctypes.data - start < size for start, size in list(self.live.items()))
+        return any(0 <= value.ctypes.data - start < size for start, size in list(self.slots.items()))
 
     def _grow(self, nbytes):
         if self.size + nbytes > self.cap:
@@ -74,9 +74,8 @@ class Pool:
         time.sleep(self.free[-1] / self.rate)
         return len(self.free) - 1
 
-    def _give(self, region, address, nbytes):
+    def _give(self, region, nbytes):
         with self._lock:
-            self.live.pop(address, None)
             self.free[region] += nbytes
 
 
@@ -94,14 +93,15 @@ class Pools(dict):
 class _Later:
     """A shard under construction, whose updates have not run yet."""
 
-    def __init__(self, part):
-        self.dtype, self.device, self.value = part.dtype, part.device, None
+    def __init__(self, device, value=None):
+        self.device, self.value = device, value
 
 
 class Simulated(transfers.Transfers):
-    """`calls` counts each operation and `moved` its bytes. `hook(name, device)` runs as each begins.
+    """`calls` counts each operation and `moved` its bytes. `hook(name, device)` runs as each begins,
+    or for a copy to pinned memory, as it is waited for.
 
-    Operations named in `broken` raise. With `late_failures`, a lack of device memory shows only on use.
+    Operations named in `broken` raise. With `late_failures`, a lack of memory shows only on use.
     """
 
     def __init__(
@@ -115,11 +115,15 @@ class Simulated(transfers.Transfers):
         pin_rate=math.inf,
         broken=(),
         late_failures=False,
+        transposed=False,  # whether `to_host` gives the axes in reverse order, as a TPU may
+        stages=False,  # as JAX 0.10 does
         hook=lambda name, device: None,
     ):
         self.gpu, self.limit, self.link_rate = gpu, limit, link_rate
         self.broken, self.late_failures, self.hook = set(broken), late_failures, hook
-        self._pinned_limit = pinned_limit
+        self._pinned_limit, self.transposed, self.stages = pinned_limit, transposed, stages
+        self._idle = threading.Event()
+        self._idle.set()
         self.pool = Pools({device: Pool(pinned_cap or pinned_limit, pin_rate) for device in jax.devices()})
         self.calls, self.moved = collections.Counter(), collections.Counter()
         self.used, self.peak = collections.Counter(), collections.Counter()
@@ -127,6 +131,7 @@ class Simulated(transfers.Transfers):
         self._busy_until = collections.Counter()
         self._streams = collections.defaultdict(collections.deque)  # each device's unfinished work, in order
         self._awaits, self._frees, self._failed = {}, {}, set()  # by the id of an array
+        self._crossing = {}  # the same, for copies into pinned memory
 
     def train(self, used, peak):
         """Training holds `used` bytes more on every device, and has just run a step that took `peak`."""
@@ -135,56 +140,82 @@ class Simulated(transfers.Transfers):
             self.used[device] += used
             assert self.peak[device] <= self.limit, "training ran out of device memory"
 
+    @contextlib.contextmanager
+    def computing(self):
+        """Within this, a step is running on every device."""
+        self._idle = ended = threading.Event()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def receiving(self):
+        """How many devices have copies on their way to them."""
+        return sum(map(bool, self._streams.values()))
+
     def pins(self, device):
         return self.gpu and hardware.is_accelerator(device)
 
     def pinned_limit(self):
         return self._pinned_limit
 
-    def memory(self, device):
+    def free_memory(self, device):
         if "memory" in self.broken or not hardware.is_accelerator(device):
-            return super().memory(device)
-        return transfers.DeviceMemory(self.limit, self.used[device], self.peak[device])
+            return super().free_memory(device)
+        return self.limit - self.used[device]
 
     def wait(self, arrays):
-        for array in arrays:
-            if id(array) in self._failed:
-                raise exhausted("device")
-            for device, number in self._awaits.get(id(array), ()):
-                with self._lock:
-                    while self._streams[device] and self._streams[device][0][0] <= number:
-                        self._streams[device].popleft()[1]()
-        super().wait([array for array in arrays if isinstance(array, jax.Array)])
+        self.calls["wait"] += 1
+        self._wait(arrays)
 
-    def cut(self, shards, parts):
-        for shard in shards:
-            self._begin("cut", shard.device, shard.nbytes)
-        return [[self._allocated(copy) for copy in copies] for copies in super().cut(shards, parts)]
+    def copy(self, arrays, devices):
+        self._begin("copy", devices[0], sum(shard.nbytes for shards in arrays for shard in shards))
+        return [[self._allocated(_own(s)) for s in shards] for shards in super().copy(arrays, devices)]
 
-    def slice(self, shard, part):
-        self._begin("slice", shard.device, 0)
-        return self._allocated(super().slice(shard, part))
+    def slice(self, shards, devices, part):
+        self._begin("slice", devices[0], 0)
+        return [self._allocated(_own(shard)) for shard in super().slice(shards, devices, part)]
 
-    def stack(self, shards):
-        self._begin("stack", shards[0].device, 0)
-        return self._allocated(super().stack(shards))
+    def to_host(self, shards):
+        if self.gpu and shards[0].sharding.memory_kind == "pinned_host":
+            return super().to_host(shards)
+        self._wait(shards)
+        self._begin("to_host", shards[0].device, sum(shard.nbytes for shard in shards))
+        _sleep_until(max(self._book(shard.device, shard.nbytes) for shard in shards))
+        return [value.copy("F" if self.transposed else "C") for value in super().to_host(shards)]
 
-    def to_host(self, shard):
-        self._cross("to_host", shard)
-        return super().to_host(shard).copy()
-
-    def to_pinned(self, shard):
-        def copy():
-            self._cross("to_pinned", shard)
-            return transfers.Transfers.to_pinned(self, shard)
-
+    def to_pinned(self, shards, devices):
         if "to_pinned" in self.broken:
             raise exhausted("pinned")
-        return self.pool[shard.device].take(shard.nbytes, copy)
+        copies = super().to_pinned(shards, devices)
+        copies = [c if is_row_major(s) else _laid_out_as(s, c) for c, s in zip(copies, shards)]
+        for copy, device in zip(copies, devices):
+            try:
+                weakref.finalize(copy, self.pool[device].take(copy.nbytes))
+            except jax.errors.JaxRuntimeError:
+                if not self.late_failures:
+                    raise
+                self._fail(copy)
+        for copy, shard, device in zip(copies, shards, devices):
+            # The shard's memory is held until its copy has crossed.
+            self._crossing[id(copy)] = shard, self._idle, self._book(device, shard.nbytes)
+            weakref.finalize(copy, self._crossing.pop, id(copy), None)
+        with self._lock:
+            self.calls["to_pinned"] += 1
+            self.moved["to_pinned"] += sum(shard.nbytes for shard in shards)
+        return copies
 
     def pinned_bytes(self, nbytes, device):
         self._begin("pinned_bytes", device, nbytes)
-        return self.pool[device].take(nbytes, lambda: transfers.Transfers.pinned_bytes(self, nbytes, device))
+        pool, array = self.pool[device], super().pinned_bytes(nbytes, device)
+        weakref.finalize(array, pool.take(nbytes))
+        pool.slots[address := array.ctypes.data] = nbytes
+        weakref.finalize(array, pool.slots.pop, address, None)
+        return array
+
+    def view(self, shard):
+        assert id(shard) not in self._crossing, "a copy was read before it was waited for"
+        return super().view(shard)
 
     def to_devices(self, values, devices, *rest):
         if not isinstance(values[0], np.ndarray):
@@ -200,38 +231,40 @@ class Simulated(transfers.Transfers):
         if pointers != [buffer.ctypes.data for buffer in buffers]:  # as with the types that it packs
             return self._allocated(super().to_devices([v.copy() for v in values], devices, *rest))
         for buffer, value, device in zip(buffers, values, devices):
-            self._later(
-                array, device, functools.partial(_land, buffer, value, self._book(device, value.nbytes))
-            )
+            staged = self.pool[device].take(value.nbytes) if self.stages else lambda: None
+            when = self._book(device, value.nbytes)
+            self._later([array], [device], functools.partial(_land, buffer, value, when, staged))
         return self._allocated(array)
 
-    def update(self, shard, shape, part, start):
-        self._begin("update", part.device, 0)
-        if shard is None:
-            shard = self._allocated(_Later(part), math.prod(shape) * part.dtype.itemsize)
+    def zeros(self, shape, dtype, devices):
+        shards = super().zeros(shape, dtype, devices)
+        return [self._allocated(_Later(shard.device, shard), shard.nbytes) for shard in shards]
+
+    def update(self, shards, devices, parts, starts):
+        self._begin("update", devices[0], 0)
 
         def run():
-            shard.value, done = transfers.Transfers.update(self, shard.value, shape, part, start)
+            values, done = transfers.Transfers.update(self, [s.value for s in shards], devices, parts, starts)
             done.block_until_ready()
+            for shard, value in zip(shards, values):
+                shard.value = value
 
-        done = _Later(part)
-        self._later(shard, part.device, run)
-        self._later(done, part.device, lambda: None)
-        return shard, done
+        done = _Later(devices[0])
+        self._later([*shards, done], devices, run)
+        return shards, done
 
-    def reinterpret(self, shard, dtype):
-        return self._allocated(super().reinterpret(self._taken(shard), dtype))
+    def reinterpret(self, shards, devices, dtype):
+        taken = [self._taken(shard) for shard in shards]
+        return [self._allocated(_own(shard)) for shard in super().reinterpret(taken, devices, dtype)]
 
     def sum(self, compiled, shards):
-        self.wait(shards)
+        self._wait(shards)
         for shard in shards:
             self._begin("sum", shard.device, shard.nbytes)
         return [self._allocated(shard) for shard in super().sum(compiled, shards)]
 
     def relayout(self, shard, layout):
-        with self._lock:
-            while self._streams[shard.device]:
-                self._streams[shard.device].popleft()[1]()
+        self._run_until(shard.device, math.inf)
         return super().relayout(shard, layout)
 
     def _begin(self, name, device, nbytes):
@@ -249,17 +282,44 @@ class Simulated(transfers.Transfers):
             self._busy_until[device] = start + nbytes / self.link_rate
             return self._busy_until[device]
 
-    def _cross(self, name, shard):
-        self.wait([shard])
-        self._begin(name, shard.device, shard.nbytes)
-        time.sleep(max(self._book(shard.device, shard.nbytes) - time.monotonic(), 0))
+    def _wait(self, arrays):
+        for array in arrays:
+            if crossing := self._crossing.get(id(array)):
+                shard, idle, when = crossing
+                self._wait([shard])
+                idle.wait()
+                self.hook("to_pinned", shard.device)
+                _sleep_until(when)
+                self._crossing.pop(id(array), None)
+            if id(array) in self._failed:
+                raise exhausted("device or pinned")
+            for device, number in self._awaits.get(id(array), ()):
+                self._run_until(device, number)
+        super().wait([array for array in arrays if isinstance(array, jax.Array)])
 
-    def _later(self, array, device, work):
+    def _later(self, arrays, devices, work):
+        """Queue one piece of work on all these devices. The arrays are ready once it has run."""
+
+        def run():
+            for device in devices:
+                self._run_until(device, number - 1)
+            for device in devices:
+                self._streams[device].popleft()
+            work()
+
         with self._lock:
-            if id(array) not in self._awaits:
-                weakref.finalize(array, self._awaits.pop, id(array))
-            self._awaits.setdefault(id(array), []).append((device, number := next(self._numbers)))
-            self._streams[device].append((number, work))
+            number = next(self._numbers)
+            for array in arrays:
+                if id(array) not in self._awaits:
+                    weakref.finalize(array, self._awaits.pop, id(array))
+                self._awaits.setdefault(id(array), []).append((devices[0], number))
+            for device in devices:
+                self._streams[device].append((number, run))
+
+    def _run_until(self, device, number):
+        with self._lock:
+            while self._streams[device] and self._streams[device][0][0] <= number:
+                self._streams[device][0][1]()
 
     def _allocated(self, array, nbytes=None):
         devices = [array.device] if nbytes else array.sharding.addressable_devices
@@ -268,13 +328,16 @@ class Simulated(transfers.Transfers):
             if any(self.used[device] + nbytes > self.limit for device in devices):
                 if not self.late_failures:
                     raise exhausted("device")
-                self._failed.add(id(array))
-                weakref.finalize(array, self._failed.discard, id(array))
-                return array
+                return self._fail(array)
             for device in devices:
                 self.used[device] += nbytes
                 self.peak[device] = max(self.peak[device], self.used[device])
         self._frees[id(array)] = weakref.finalize(array, self._free, devices, nbytes)
+        return array
+
+    def _fail(self, array):
+        self._failed.add(id(array))
+        weakref.finalize(array, self._failed.discard, id(array))
         return array
 
     def _free(self, devices, nbytes):
@@ -284,14 +347,31 @@ class Simulated(transfers.Transfers):
 
     def _taken(self, shard):
         """The finished shard, whose memory passes to whatever is made of it."""
-        self.wait([shard])
+        self._wait([shard])
         self._frees.pop(id(shard), lambda: None)()
         return shard.value if isinstance(shard, _Later) else shard
 
 
-def _land(buffer, value, when):
-    time.sleep(max(when - time.monotonic(), 0))
+def _own(shard):
+    """An array of its own, which no array of several shards keeps alive."""
+    return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
+
+
+def _laid_out_as(shard, copy):
+    """A GPU copies the bytes as they lie, where the CPU backend puts them in row-major order."""
+    place = hardware.sharding_on(shard.device, None)
+    return jax.device_put(jax.device_put(copy, place), Format(shard.format.layout, place))
+
+
+def _sleep_until(when):
+    if (seconds := when - time.monotonic()) > 0:
+        time.sleep(seconds)
+
+
+def _land(buffer, value, when, landed):
+    _sleep_until(when)
     buffer.reshape(-1).view(np.uint8)[:] = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+    landed()
 
 
 @contextlib.contextmanager
@@ -302,7 +382,6 @@ def accelerators(count=8, **settings):
         mock.patch.object(hardware, "is_accelerator", lambda device: device.id < count),
         mock.patch.object(transfers, "current", simulated),
         mock.patch.object(pinned, "_pools", pinned._Pools()),
-        mock.patch.dict(snapshots._rooms, clear=True),
     ):
         yield simulated
         for thread in threading.enumerate():

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -48,6 +49,13 @@ def assert_holds(array, expected):
             assert np.asarray(shard.data).tobytes() == expected[(*shard.index, ...)].tobytes()
     else:
         assert array.tobytes() == expected.tobytes()
+
+
+def until(condition, patience=60):
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 class _Watched:

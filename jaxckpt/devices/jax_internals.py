@@ -37,6 +37,13 @@ def host_value(shard: Any) -> npt.NDArray[Any]:
     return np.asarray(shard)
 
 
+def copy_all(shards: Sequence[jax.Array], places: Sequence[Sharding]) -> list[jax.Array]:
+    """Start a copy of each single-device array to its place, which is in another memory of its device."""
+    if _works(_probe_copy):
+        return _batched_copy(shards, places)
+    return jax.device_put(list(shards), list(places), may_alias=False)  # type: ignore[no-any-return]
+
+
 def assemble(
     shape: tuple[int, ...],
     sharding: Sharding,
@@ -77,6 +84,13 @@ def _probe_value(sample: Any) -> bool:
     return isinstance(value, np.ndarray) and np.array_equal(value, _SAMPLE)
 
 
+def _probe_copy(sample: Any) -> bool:
+    """batched_copy_array_to_devices_with_sharding"""
+    place = hardware.sharding_on(sample.device, "pinned_host")
+    [copy] = _batched_copy([sample], [place])
+    return bool(copy.sharding == place) and np.array_equal(copy, _SAMPLE)
+
+
 def _probe_put(sample: Any) -> bool:
     """batched_device_put"""
     made = [
@@ -85,6 +99,14 @@ def _probe_put(sample: Any) -> bool:
         for flag in (False, True)
     ]
     return all(np.array_equal(x, _SAMPLE) and x.weak_type == x.committed == n % 2 for n, x in enumerate(made))
+
+
+def _batched_copy(shards: Sequence[jax.Array], places: Sequence[Any]) -> list[jax.Array]:
+    from jax._src.lib import xla_client  # type: ignore[attr-defined]
+
+    devices = [place._internal_device_list for place in places]
+    always = [xla_client.ArrayCopySemantics.ALWAYS_COPY] * len(shards)
+    return xla_client.batched_copy_array_to_devices_with_sharding(shards, devices, places, always)  # type: ignore[no-any-return]
 
 
 def _batched_put(

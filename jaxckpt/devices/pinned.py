@@ -1,33 +1,33 @@
 """The pinned host memory through which all of a process's saves and loads reach its GPUs.
 
-XLA takes pinned memory for pools, one for each GPU, that double, never shrink, and stall training while they
-grow. So this module decides on a size for them all, a power of two, gives each GPU in use an equal part, and
-keeps within that. The first part is the ring, which chunks pass through. The rest, if a run's snapshots have
-called for more, holds those.
+XLA takes pinned memory from pools, one for each GPU, that double, never shrink, and stall training while they
+grow. So this module decides on one size for them, a power of two, and keeps within it. The first part of each
+is the ring, which chunks pass through. The rest, if a run's snapshots have called for more, holds those.
 """
 
 from __future__ import annotations
 
-import functools
+import collections
 import logging
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.devices import hardware, transfers
+from jaxckpt.devices import transfers
 from jaxckpt.devices.hardware import Device
+from jaxckpt.devices.transfers import Values
 from jaxckpt.options import Options
 from jaxckpt.runtime import memory
 
 _log = logging.getLogger("jaxckpt")
-_RING = 2**30  # for up to four GPUs
-_GAPS = 2**29  # what is lost between the allocations in a large pool
+_RING = 2**30  # for up to four GPUs together
+_LARGE_POOL = 2**32
 
 
 class _Pool:
@@ -35,30 +35,30 @@ class _Pool:
 
     def __init__(self) -> None:
         self.ceiling: float = math.inf  # what was in use when it ran out
-        self.lock = threading.Lock()  # entered directly, since Ctrl-C can leave a Condition locked
-        self.changed = threading.Condition(self.lock)
-        self.passing: dict[object, int] = {}
-        self._kept = 0
-        self._gone: list[int] = []  # finalizers run anywhere, so they take no lock
+        self._used = 0
+        self._arrays: dict[int, tuple[Any, int]] = {}
+        self._gone: list[Any] = []  # arrays are freed on any thread, so that takes no lock
 
     @property
-    def kept(self) -> int:
+    def used(self) -> int:
         while self._gone:
-            self._kept -= self._gone.pop()
-        return self._kept
+            self._used -= self._arrays.pop(id(self._gone.pop()))[1]
+        return self._used
 
-    def keep(self, view: npt.NDArray[Any], nbytes: int) -> None:
-        while isinstance(view.base, np.ndarray):
-            view = view.base
-        weakref.finalize(view, self._gone.append, nbytes)
-        self._kept += nbytes
+    def count(self, array: Any, nbytes: int) -> None:
+        reference = weakref.ref(array, self._gone.append)
+        self._arrays[id(reference)] = reference, nbytes
+        self._used += nbytes
 
 
 class _Pools:
     def __init__(self) -> None:
-        self.size = 0  # what snapshots have been allowed to grow them to, together
-        self.warned = threading.Lock()  # taken once and kept
         self.of: dict[Device, _Pool] = {}  # the GPUs that this process has saved from or loaded to
+        self.size = 0  # what snapshots have been allowed to grow each to
+        self.overflowed = self.warned = False
+        self.passing: set[object] = set()  # the transfers that are about to give memory back
+        self.lock = threading.Lock()  # entered directly, since Ctrl-C can leave a Condition locked
+        self.changed = threading.Condition(self.lock)
 
 
 _pools = _Pools()
@@ -72,139 +72,186 @@ def expect(devices: Iterable[Device]) -> None:
 
 
 class Ring:
-    """One call's share of the pinned memory, under its memory limit. Running out of it is never an error."""
+    """One call's view of the pinned memory, under its memory limit. Running out of it is never an error."""
 
     def __init__(self, options: Options, window: int) -> None:
         self._limit = memory.memory_limit(options)
-        self.room = self._limit - 2 * window  # what streaming leaves for the pool and for snapshots
+        self.room = self._limit - 2 * window  # what streaming leaves for the pools and for snapshots
 
-    @functools.cached_property
-    def pool(self) -> int:
-        """The size of XLA's pools that this call may use, all of which counts against its limit."""
-        return max(min(_pools.size, memory.power_of_two(self.room)), self._ring)
+    @property
+    def nbytes(self) -> int:
+        """The size of the pools together, all of which counts against the limit."""
+        return self._sizes()[1] * len(_pools.of)
 
-    @functools.cached_property
-    def _ring(self) -> int:
-        gpus = [
-            device for device in hardware.own(hardware.default_devices()) if transfers.current.pins(device)
-        ]
-        wanted = _RING * min(-(-len(gpus) // 4), 2)
-        return min(wanted, memory.power_of_two(self._limit // 4), _largest_pool())
-
-    def overhead(self, wanted: int) -> int:
-        """What the pool takes of the limit, less the part that can hold `wanted` bytes of snapshots."""
-        return self.pool - min(wanted, self._share(self.pool))
+    @property
+    def width(self) -> int:
+        """What can pass through one GPU's ring at once."""
+        return int(min([_usable(self._sizes()[0]), *[pool.ceiling for pool in list(_pools.of.values())]]))
 
     def grow(self, wanted: int, others: int) -> None:
-        """Call before a snapshot of `wanted` bytes to the host, with the bytes that other snapshots hold.
+        """Call before a snapshot of `wanted` bytes, with the ordinary memory that other snapshots hold.
 
-        The first pins only the ring. Each later one may double the pool, if that stays within the limit.
+        If the last one overflowed, the pools may double, provided that this one then still fits the limit.
         """
-        doubled = 2 * self.pool
-        room = self.room - others - max(wanted - self._share(doubled), 0)
-        if _pools.size and wanted > _usable(self.pool) and doubled <= min(_largest_pool(), room):
-            self.pool = doubled
-        _pools.size = max(_pools.size, self.pool if wanted > _usable(self._ring) else 0)
+        with _pools.lock:
+            (ring, size), gpus = self._sizes(), len(_pools.of)
+            ordinary = others + max(wanted - gpus * (_usable(2 * size) - _usable(ring)), 0)
+            if _pools.overflowed and 2 * size <= _largest_pool() and 2 * size * gpus + ordinary <= self.room:
+                _pools.size = max(_pools.size, 2 * size)
+            _pools.overflowed = False
 
-    def _share(self, pool: int) -> int:
-        return _usable(pool) - _usable(self._ring)
+    def pin(self, shards: Sequence[tuple[jax.Array, Device, int]]) -> dict[int, jax.Array]:
+        """Start copies of the shards that may stay in pinned memory, and return them by position.
 
-    def to_host(self, shard: jax.Array, *, brief: bool) -> npt.NDArray[Any]:
-        """A shard's value. It stays in pinned memory if there is room, and else moves on to ordinary memory.
-
-        A value that is `brief`, since it is about to be written, may stay in the ring itself.
+        Each shard comes with its device and bytes. Pass the result to `arrived` before using it.
         """
+        with _pools.lock:
+            ring, size = self._sizes()
+            room = {device: _room(pool, size) - _usable(ring) for device, pool in _pools.of.items()}
+            costs: dict[int, int] = {}
+            for at, (_, device, nbytes) in enumerate(shards):
+                if (cost := _cost(nbytes, size)) <= room[device]:
+                    room[device] -= cost
+                    costs[at] = cost
+                elif _pools.of[device].ceiling > size:
+                    _pools.overflowed = True
+            if not costs:
+                return {}
+            devices = [shards[at][1] for at in costs]
+            try:
+                return dict(zip(costs, _start([shards[at][0] for at in costs], devices, costs.values())))
+            except transfers.FAILURES as error:
+                _refused({d: max(_pools.of[d].used, _usable(ring)) for d in devices}, error)
+                return {}
 
-        def plain() -> npt.NDArray[Any]:
-            return transfers.current.to_host(shard)
+    def arrived(self, copies: Sequence[jax.Array]) -> bool:
+        """Wait for copies that `pin` started. False if they failed, and their shards must go another way."""
+        try:
+            transfers.current.wait(copies)
+        except transfers.FAILURES as error:
+            with _pools.lock:  # which of them did not fit is not known, so the pools go back one doubling
+                ring, size = self._sizes()
+                _refused({copy.device: _usable(max(ring, size // 2)) for copy in copies}, error)
+            return False
+        return True
 
-        if not transfers.current.pins(shard.device):
-            return plain()
-        pool = _pools.of[shard.device]
-        return self._take(
-            pool, shard.nbytes, lambda: transfers.current.to_pinned(shard), plain, brief, host_copy
-        )
+    def to_host(self, shards: Sequence[jax.Array], *, brief: bool) -> list[Values]:
+        """The shards' values. They stay in pinned memory if there is room, or else move to ordinary memory.
+
+        Values that are `brief`, since they are about to be written, may stay in the ring itself.
+        """
+        link, devices = transfers.current, [shard.device for shard in shards]
+        if not link.pins(devices[0]):
+            return link.to_host(shards)
+        ring, size = self._sizes()
+        costs = [_cost(shard.nbytes, size) for shard in shards]
+        needs: collections.Counter[Device] = collections.Counter()
+        for device, cost in zip(devices, costs):
+            needs[device] += cost
+
+        def spare() -> float:
+            return min([_room(_pools.of[device], size) - cost for device, cost in needs.items()])
+
+        holder, pinned = object(), None
+        try:
+            with _pools.lock:
+                _pools.changed.wait_for(lambda: not _pools.passing or spare() >= 0)
+                before = {device: _pools.of[device].used for device in needs}
+                # Part of the ring is always left for passing through, so stalled storage stops no transfer.
+                stays = spare() >= max(_usable(ring) // (4 if brief else 1), *costs)
+                if spare() >= 0:
+                    _pools.passing.add(holder)
+                    _pools.overflowed |= not (stays or brief)
+                    pinned = _start(shards, devices, costs)
+            if pinned is not None:
+                link.wait(pinned)
+                return [v if stays or v.flags.owndata else host_copy(v) for v in map(link.view, pinned)]
+        except transfers.FAILURES as error:
+            values = link.to_host(shards)  # which raises if an array itself is at fault
+            with _pools.lock:
+                _refused(before, error)
+            return values
+        finally:
+            del pinned
+            with _pools.lock:
+                _pools.passing.discard(holder)
+                _pools.changed.notify_all()
+        return link.to_host(shards)
 
     def slot(self, nbytes: int, device: Device) -> npt.NDArray[np.uint8]:
-        """Memory to send to a device from, again and again. It is pinned if there is room."""
+        """Memory to send to a device from, again and again. It is pinned if that helps and there is room."""
+        link = transfers.current
+        if link.pins(device) and not link.stages:
+            with _pools.lock:
+                (ring, size), pool = self._sizes(), _pools.of[device]
+                if _room(pool, size) - nbytes >= _usable(ring) // 4:
+                    try:
+                        pool.count(slot := link.pinned_bytes(nbytes, device), nbytes)
+                        return slot
+                    except transfers.FAILURES as error:
+                        _refused({device: pool.used}, error)
+        return memory.allocate(nbytes)
 
-        def plain(*_: Any) -> npt.NDArray[np.uint8]:
-            return memory.allocate(nbytes)
-
-        if not transfers.current.pins(device):
-            return plain()
-        with (pool := _pools.of[device]).lock:
-            fits = self._may_keep(pool, nbytes, brief=True)
-        pinned = functools.partial(transfers.current.pinned_bytes, nbytes, device)
-        return self._take(pool, nbytes, pinned, plain, True, plain) if fits else plain()
-
-    def _may_keep(self, pool: _Pool, nbytes: int, *, brief: bool) -> bool:
-        # Part of the ring is always left for passing through, so that stalled storage stops no transfer.
-        ring = _usable_by_each(self._ring)
-        return pool.kept + nbytes <= self._capacity(pool) - (ring // 4 if brief else ring)
-
-    def _capacity(self, pool: _Pool) -> float:
-        return min(_usable_by_each(self.pool), pool.ceiling)
-
-    def _take(
-        self,
-        pool: _Pool,
-        nbytes: int,
-        pinned: Callable[[], npt.NDArray[Any]],
-        plain: Callable[[], npt.NDArray[Any]],
-        brief: bool,
-        otherwise: Callable[[npt.NDArray[Any]], npt.NDArray[Any]],
-    ) -> npt.NDArray[Any]:
-        def used() -> int:
-            return pool.kept + sum(pool.passing.values())
-
-        holder = object()
-        try:
-            with pool.lock:
-                pool.changed.wait_for(lambda: not pool.passing or used() + nbytes <= self._capacity(pool))
-                if (before := used()) + nbytes <= self._capacity(pool):
-                    pool.passing[holder] = nbytes
-            if holder not in pool.passing:
-                return plain()
-            try:
-                view = pinned()
-            except transfers.FAILURES as error:
-                value = plain()  # which raises if the array itself is at fault
-                with pool.lock:  # XLA waits for seconds before each refusal, so it is not asked again
-                    pool.ceiling = min(pool.ceiling, before)
-                if _pools.warned.acquire(blocking=False):
-                    _log.warning("Pinned memory is not available, so transfers will be slower. %s", error)
-                return value
-            with pool.lock:
-                if self._may_keep(pool, nbytes, brief=brief):
-                    pool.keep(view, pool.passing.pop(holder))
-                    return view
-            value = otherwise(view)
-            del view
-            return value
-        finally:
-            with pool.lock:
-                pool.passing.pop(holder, None)
-                pool.changed.notify_all()
+    def _sizes(self) -> tuple[int, int]:
+        """Of each GPU's ring, and of its whole pool."""
+        gpus = max(len(_pools.of), 1)
+        rings = min(_RING * (1 if gpus <= 4 else 2), self._limit // 4)
+        ring = min(memory.power_of_two(rings // gpus), _largest_pool())
+        return ring, max(min(_pools.size, memory.power_of_two(self.room // gpus)), ring)
 
 
-def host_copy(view: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """A copy in ordinary memory, on huge pages if it is large."""
+def host_copy(view: Values) -> Values:
+    """A row-major copy in ordinary memory, on huge pages if it is large."""
     copy = np.ndarray(view.shape, view.dtype, memory.allocate(view.nbytes))
-    bits = f"V{view.dtype.itemsize}"  # NumPy holds the GIL while it copies ml_dtypes' types
-    np.copyto(copy.view(bits), view.view(bits))
+    bits = f"V{view.itemsize}"  # NumPy holds the GIL while it copies ml_dtypes' types
+    into, source = copy.view(bits), view.view(bits)
+    if _is_transposed(view):
+        # Narrow strips stay in the cache, which makes this five times quicker than one copy.
+        width = max(16, 2**14 * view.shape[-1] // view.size)
+        for at in range(0, view.shape[-1], width):
+            into[..., at : at + width] = source[..., at : at + width]
+    else:
+        np.copyto(into, source)
     return copy
 
 
+def row_major(view: Values) -> Values:
+    return host_copy(view) if _is_transposed(view) else view
+
+
+def _is_transposed(view: Values) -> bool:
+    return not view.flags.c_contiguous and view.strides[-1] != view.itemsize
+
+
+def _start(shards: Sequence[jax.Array], devices: Sequence[Device], costs: Iterable[int]) -> list[jax.Array]:
+    pinned = transfers.current.to_pinned(shards, devices)
+    for array, device, cost in zip(pinned, devices, costs):
+        _pools.of[device].count(array, cost)
+    return pinned
+
+
+def _refused(used: Mapping[Device, int], error: Exception) -> None:
+    """XLA waits for seconds before each refusal, so these pools are never again asked for more than that."""
+    for device, nbytes in used.items():
+        _pools.of[device].ceiling = min(_pools.of[device].ceiling, nbytes)
+    if not _pools.warned:
+        _pools.warned = True
+        _log.warning("Pinned memory is not available, so transfers will be slower. %s", str(error))
+
+
 def _largest_pool() -> int:
-    return memory.power_of_two(transfers.current.pinned_limit() // 2)  # training's offloading shares them
+    return memory.power_of_two(transfers.current.pinned_limit() // 2)  # training's offloading shares it
+
+
+def _room(pool: _Pool, size: int) -> float:
+    return min(_usable(size), pool.ceiling) - pool.used
 
 
 def _usable(size: int) -> int:
-    return _usable_by_each(size) * len(_pools.of)
+    """A pool is made of regions that double in size, and the end of each may be too short to use."""
+    return size - size // (8 if size >= _LARGE_POOL else 4)
 
 
-def _usable_by_each(size: int) -> int:
-    """What one GPU can allocate when the pools take `size` together."""
-    pool = memory.power_of_two(size // max(len(_pools.of), 1))
-    return pool - min(pool // 4, _GAPS)
+def _cost(nbytes: int, size: int) -> int:
+    """The ends that a large array leaves would be more than `_usable` allows for, so it is rounded up."""
+    return nbytes if nbytes <= size // 32 else memory.power_of_two(2 * nbytes - 1)

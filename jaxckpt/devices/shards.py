@@ -1,29 +1,30 @@
-"""Reads the chunks of a live array into host memory, wherever its shards are."""
+"""Reads the chunks of a live array, or of its snapshot, into host memory, wherever its shards are."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
-import numpy.typing as npt
 
 from jaxckpt.devices import hardware, transfers
 from jaxckpt.devices.hardware import Device
 from jaxckpt.devices.jax_internals import host_value, shard_arrays
-from jaxckpt.devices.pinned import Ring, expect, host_copy
+from jaxckpt.devices.pinned import Ring, expect, host_copy, row_major
 from jaxckpt.devices.shardings import shards_of
-from jaxckpt.devices.transfers import Slices
+from jaxckpt.devices.transfers import Values
+from jaxckpt.format.arrays import Shape
 from jaxckpt.runtime.streaming import Budget
 
-Values = npt.NDArray[Any]
+Slices = tuple[slice, ...] | None  # a part of a shard, or None for all of it
+Replicas = Mapping[int, Sequence[int]]  # for each shard, the positions of the devices that have it
 SMALL = 2**18  # up to this size, a transfer's latency outweighs its bytes
-_sliced: dict[Device, Budget] = collections.defaultdict(Budget)
+_sliced = Budget()
 
 
 class NumPyShards:
@@ -46,105 +47,164 @@ class NumPyShards:
 class HostShards:
     """Shards in host memory. A snapshot is a view, since JAX does not donate a buffer that has one."""
 
+    __slots__ = ("_array", "_replicas", "_view", "_views")
     copies = False
     stable = False  # `device_put` may have adopted a NumPy array that its owner goes on writing
 
-    def __init__(self, array: jax.Array, replicas: Mapping[int, Sequence[int]]) -> None:
+    def __init__(self, replicas: Replicas, view: Callable[[Any], Any], array: jax.Array) -> None:
         self._array: Any = array
-        self._replicas = replicas
-        self._views: dict[int, Values] = {}
+        self._replicas, self._view = replicas, view
+        self._views: dict[int, Any] = {}
 
     def fetch(self, shard: int, slices: Slices) -> Callable[[], Values]:
-        value = self._views[shard] if self._array is None else self._view([shard])[0]
+        value = np.asarray((self._views if self._array is None else self._look([shard]))[shard])
         return lambda: value if slices is None else value[slices]
 
     def snapshot(self, shards: Sequence[int]) -> None:
-        self._views = dict(zip(shards, self._view(shards)))
-        self._array = None
+        self._views, self._array = self._look(shards), None
 
-    def _view(self, shards: Sequence[int]) -> list[Values]:
+    def _look(self, shards: Sequence[int]) -> dict[int, Any]:
+        replicas, view = self._replicas, self._view
         if shards and self._array.is_fully_replicated:
-            return [host_value(self._array)]  # avoids creating an array for each replica
+            return {0: host_value(self._array)}  # avoids creating an array for each replica
         arrays = shard_arrays(self._array)
-        return [host_value(arrays[self._replicas[shard][0]]) for shard in shards]
-
-
-class OffloadedShards(HostShards):
-    """An accelerator's shards in host memory. A view would fail their donation, so a snapshot is a copy."""
-
-    def snapshot(self, shards: Sequence[int]) -> None:
-        super().snapshot(shards)
-        self._views = {shard: host_copy(view) for shard, view in self._views.items()}
-        self.stable = True
-
-    def _view(self, shards: Sequence[int]) -> list[Values]:
-        with jax.transfer_guard("allow"):
-            return super()._view(shards)
+        try:
+            return {shard: view(arrays[replicas[shard][0]]) for shard in shards}
+        except BufferError:  # they are in another axis order
+            return {shard: host_value(arrays[replicas[shard][0]]) for shard in shards}
 
 
 class DeviceShards:
     """Shards that must be copied out. `devices.snapshots` takes their snapshots, many arrays at once."""
 
-    copies = stable = True
+    stable = True
 
-    def __init__(
-        self, array: jax.Array, replicas: Mapping[int, Sequence[int]], devices: Sequence[Device], ring: Ring
-    ) -> None:
-        self._array, self._replicas, self._devices, self._ring = array, replicas, devices, ring
-        self.turn = 0  # selects the replica to read, to spread arrays over the devices
-        self._whole: dict[int, Values] = {}  # the shards whose devices had no room for a slice
+    def __init__(self, replicas: Replicas, devices: tuple[Device, ...], ring: Ring, array: jax.Array) -> None:
+        self._array, self._replicas, self.devices, self._ring = array, replicas, devices, ring
+        self._data: Sequence[jax.Array] | None = None
+        self._positions = {shard: positions[0] for shard, positions in replicas.items()}
+        # The parts that are on the host, by shard and corner. Those in pinned memory may have no view yet.
+        self._copied: dict[tuple[int, Shape | None], Any] = {}
+        self._whole: dict[int, Values] = {}  # the shards that could not be sliced where they are
+        self._lock = threading.Lock()
+        self.leaving: Future[None] | None = None  # copies to the host that nobody has waited for
 
-    def locate(self, shard: int) -> tuple[jax.Array, Device]:
-        positions = self._replicas[shard]
-        position = positions[(self.turn + shard) % len(positions)]
-        return shard_arrays(self._array)[position], self._devices[position]
+    @property
+    def data(self) -> Sequence[jax.Array]:
+        """Its shard on each of `devices`, or none once a snapshot has them all."""
+        if self._data is None:
+            self._data = shard_arrays(self._array)
+        return self._data
+
+    @property
+    def copies(self) -> bool:
+        return bool(self.data) or self._transposed
+
+    @functools.cached_property
+    def _transposed(self) -> bool:
+        return not all(self._view(key).flags.c_contiguous for key in self._copied)
+
+    def spread(self, shards: Sequence[int], nbytes: int, loads: MutableMapping[Device, int]) -> None:
+        """Read each of these shards from the replica whose device has the least to send so far."""
+        for shard in shards:
+            if len(positions := self._replicas[shard]) > 1:
+                self._positions[shard] = min(positions, key=lambda at: loads[self.devices[at]])
+            loads[self.device(shard)] += nbytes
+
+    def device(self, shard: int) -> Device:
+        return self.devices[self._positions[shard]]
+
+    def shard(self, shard: int) -> jax.Array:
+        return self.data[self._positions[shard]]
+
+    def keep(self, shard: int, slices: Slices, value: Values | jax.Array) -> None:
+        self._copied[shard, _corner(slices)] = value
+
+    def replace(self, data: Sequence[jax.Array]) -> None:
+        """Let go of the array, for copies on its devices, or for none if every needed part has been kept."""
+        self._data, self._whole = data, {}
+        self.__dict__.pop("_array", None)
 
     def fetch(self, shard: int, slices: Slices) -> Callable[[], Values]:
-        shard_arrays(self._array)  # JAX builds this list lazily, which is not thread-safe
-        return functools.partial(self.to_host, shard, slices, brief=True)
+        self.data  # noqa: B018 (JAX builds this list lazily, which is not thread-safe)
+        return functools.partial(self._read, shard, slices)
 
     def to_host(self, shard: int, slices: Slices, *, brief: bool) -> Values:
-        data, device = self.locate(shard)
         if slices is None:
-            return self._ring.to_host(data, brief=brief)
+            return self._ring.to_host([self.shard(shard)], brief=brief)[0]
         # A slice holds device memory until it reaches the host, so slices may use half of what is free.
-        sliced, stats = _sliced[device], transfers.current.memory(device)
-        nbytes = data.dtype.itemsize * math.prod([s.stop - s.start for s in slices])
-        holder = object()
+        link, holder = transfers.current, object()
+        nbytes = self.data[0].dtype.itemsize * math.prod([s.stop - s.start for s in slices])
         try:
-            sliced.take(nbytes, (stats.limit - stats.used) // 2 if stats else 2**62, holder)
+            _sliced.take(nbytes, link.free_memory(self.device(shard)) // 2, holder)
             if shard not in self._whole:  # not retried: XLA waits for seconds before an allocation fails
-                return self._ring.to_host(transfers.current.slice(data, slices), brief=brief)
+                at = self._positions[shard]
+                return self._ring.to_host([link.slice(self.data, self.devices, slices)[at]], brief=brief)[0]
         except transfers.FAILURES:
-            with _without_room:
+            with self._lock:
                 if shard not in self._whole:
-                    self._whole[shard] = transfers.current.to_host(data)
+                    [self._whole[shard]] = link.to_host([self.shard(shard)])
         finally:
-            sliced.give(holder=holder)
-        return self._whole[shard][slices].copy()
+            _sliced.give(holder=holder)
+        return host_copy(self._whole[shard][slices])
+
+    def _read(self, shard: int, slices: Slices) -> Values:
+        if self.leaving:
+            self.leaving.result()
+        if (shard, None) in self._copied:
+            value = self._view((shard, None))[slices or ...]
+        elif (value := self._copied.get((shard, _corner(slices)))) is None:  # type: ignore[assignment]
+            value = self.to_host(shard, slices, brief=True)
+        return row_major(value)
+
+    def _view(self, key: tuple[int, Shape | None]) -> Values:
+        if not isinstance(value := self._copied[key], np.ndarray):
+            value = self._copied[key] = transfers.current.view(value)
+        return value  # type: ignore[no-any-return]
 
 
-_without_room = threading.Lock()
+class OffloadedShards(DeviceShards):
+    """An accelerator's shards in host memory. A view would fail their donation, so a snapshot is a copy."""
+
+    def to_host(self, shard: int, slices: Slices, *, brief: bool) -> Values:
+        if slices is None:
+            value = transfers.current.to_host([self.shard(shard)])[0]
+        else:
+            with self._lock:  # where there can be no view, one copy serves all of the shard's chunks
+                if shard not in self._whole:
+                    [self._whole[shard]] = transfers.current.to_host([self.shard(shard)])
+            value = self._whole[shard][slices]
+        return value if brief or value.flags.owndata else host_copy(value)
+
+
 Reader = Callable[[jax.Array], HostShards | DeviceShards]
 
 
 def reader_for(array: jax.Array, ring: Ring) -> Reader:
     """How to read the arrays that have this one's shape, dtype and sharding."""
-    sharding, shards = array.sharding, shards_of(array.sharding, array.shape)
+    shards = shards_of(array.sharding, array.shape)
     replicas, device = shards.replicas, next(iter(shards.devices), None)
-
-    def copied(array: jax.Array) -> DeviceShards:
-        return DeviceShards(array, replicas, shards.devices, ring)
+    # A memoryview is several times quicker to make than JAX's own view, but ml_dtypes' types have none.
+    viewed = functools.partial(HostShards, replicas, memoryview if array.dtype.isbuiltin == 1 else host_value)
+    copied = functools.partial(DeviceShards, replicas, shards.devices, ring)
 
     def by_layout(array: jax.Array) -> HostShards | DeviceShards:
         # NumPy gets a view only of a row-major shard, and a copy of all of any other.
-        row_major = array.format.layout.major_to_minor == tuple(range(array.ndim))  # type: ignore[attr-defined]
-        return HostShards(array, replicas) if row_major else copied(array)
+        return viewed(array) if is_row_major(array) else copied(array)
 
     if device is None or hardware.shares_host_memory(device, array.dtype):
-        large = device is not None and array.ndim > 1 and np.prod(shards.shape) * array.itemsize > SMALL
-        return by_layout if large else functools.partial(HostShards, replicas=replicas)
-    if hardware.is_offloaded(sharding, device):
-        return functools.partial(OffloadedShards, replicas=replicas)
+        large = device is not None and array.ndim > 1 and math.prod(shards.shape) * array.itemsize > SMALL
+        return by_layout if large else viewed
+    if hardware.is_offloaded(array.sharding, device):
+        return functools.partial(OffloadedShards, replicas, shards.devices, ring)
     expect(shards.devices)
     return copied
+
+
+def is_row_major(array: Any) -> bool:
+    layout = array.format.layout if array.ndim > 1 else None
+    return layout is None or bool(layout.major_to_minor == tuple(range(array.ndim)))
+
+
+def _corner(slices: Slices) -> Shape | None:
+    return None if slices is None else tuple([s.start for s in slices])

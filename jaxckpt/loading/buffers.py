@@ -72,26 +72,27 @@ class Buffers:
 
 
 class Slots:
-    """Up to `count` buffers that are filled, sent to the devices, and filled again. GPUs get pinned ones."""
+    """Buffers that are filled, sent to the devices, and filled again. Up to `sending` are on their way."""
 
-    def __init__(self, ring: Ring, nbytes: int, count: int, devices: Sequence[Device]) -> None:
+    def __init__(self, ring: Ring, nbytes: int, sending: int, devices: Sequence[Device]) -> None:
         expect(devices)
-        self._ring, self._nbytes, self._left = ring, nbytes, count
+        self._ring, self._nbytes, self._most = ring, nbytes, sending
+        if devices and transfers.current.pins(devices[0]) and transfers.current.stages:
+            self._most = min(sending, ring.width // max(nbytes, 1) - 1)  # JAX's own copies must fit the ring
         self._lenders = itertools.cycle(devices)  # slots come from each GPU's pinned pool in turn
+        self._free: list[Bytes] = []
         self._sending: collections.deque[tuple[Bytes, Sequence[jax.Array]]] = collections.deque()
 
     def take(self) -> Bytes:
-        if self._left > 0 or not self._sending:
-            self._left -= 1
-            return self._ring.slot(self._nbytes, next(self._lenders))
-        slot, arrays = self._sending.popleft()
-        transfers.current.wait(arrays)
-        return slot
+        return self._free.pop() if self._free else self._ring.slot(self._nbytes, next(self._lenders))
 
     def give(self, slot: Bytes, arrays: Sequence[jax.Array]) -> None:
         """`slot` is free once `arrays` are ready."""
         self._sending.append((slot, arrays))
+        self.wait(max(self._most, 0))
 
-    def wait(self) -> None:
-        while self._sending:
-            transfers.current.wait(self._sending.popleft()[1])
+    def wait(self, left: int = 0) -> None:
+        while len(self._sending) > left:
+            slot, arrays = self._sending.popleft()
+            transfers.current.wait(arrays)
+            self._free.append(slot)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxckpt.devices import hardware, transfers
 from jaxckpt.devices.hardware import Device
@@ -17,7 +16,7 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.loading.read import as_saved, batch_bytes, buffered_bytes
 from jaxckpt.plan.boxes import Box, Shape, box_shape, intersect, slabs, tiles, volume, whole
 from jaxckpt.runtime import memory
-from jaxckpt.runtime.streaming import UNCOPIED_SHARE, batched
+from jaxckpt.runtime.streaming import UNCOPIED_SHARE, batched, round_robin
 from jaxckpt.sources.base import Source
 from jaxckpt.tree.match import Wanted
 from jaxckpt.tree.origins import Assembled, Origin, box_of, computes, kept_axes
@@ -53,13 +52,18 @@ class Destination(NamedTuple):
     alone: bool = False  # its lanes are read one after another, not interleaved with other leaves'
     slabs: int = 0
     nbytes: int = 0
+    # Where shards are put together on their devices: for each shape of part, the devices that get one.
+    parts: Mapping[Shape, tuple[Device, ...]] = {}
 
 
 Item = tuple[int, Slab]  # with its leaf's position
 
 
 class LoadPlan:
-    """The leaves at the positions in `in_order` are read one at a time, each in the order of its chunks."""
+    """The leaves at the positions in `in_order` are read one at a time, each in the order of its chunks.
+
+    `room` is the memory beyond the windows, with which a TPU's shards can move whole.
+    """
 
     def __init__(
         self,
@@ -68,13 +72,15 @@ class LoadPlan:
         targets: Sequence[Target | None],
         window: int,
         in_order: Container[int] = (),
+        room: int = 0,
     ) -> None:
         self._source, self.window = source, window
         devices = (
             d for t in {id(t): t for t in targets}.values() if t for d in t.sharding.addressable_devices
         )
-        pins = any(transfers.current.pins(device) for device in devices)
-        self.slot_bytes = min(memory.power_of_two(window // 4), _PINNED_SLOT if pins else _PLAIN_SLOT)
+        links = len({device for device in devices if transfers.current.pins(device)})
+        self.slot_bytes = min(memory.power_of_two(window // 4), _PINNED_SLOT if links else _PLAIN_SLOT)
+        self._largest_uncut = self.slot_bytes if links else max(self.slot_bytes, room // 4)
         self._known: dict[Any, Destination] = {}
         self._lanes = _LANES
         self.destinations = [
@@ -84,23 +90,18 @@ class LoadPlan:
         sent_to = [device for d in self._known.values() if d.through_slots for device in d.devices]
         self.slot_devices = [d for d in dict.fromkeys(sent_to) if transfers.current.pins(d)] or sent_to[:1]
         self.through_slots = bool(sent_to)
+        uncut = [d.lanes[0][0].cost for d in self._known.values() if d.through_slots and d.slabs == 1]
+        if not links and (largest := max(uncut, default=0)) > self.slot_bytes:
+            self.slot_bytes, self.window = largest, max(window, 4 * largest)
+        # The slots that may be on their way to the devices, beside those that are being filled.
+        slots = self.window // self.slot_bytes
+        self.sending = min(max(slots // 4, 2 * (links - 1)), slots)
         empty = (jax.ShapeDtypeStruct, type(None))  # other `like` leaves are dropped, to free their memory
         self.wanted = [w if w.resized or type(w.like) in empty else w._replace(like=None) for w in wanted]
 
-    def shards_in_parts(self) -> Iterator[tuple[Device, Shape, np.dtype[Any], list[Shape]]]:
-        """Each kind of shard that is put together on its device, with its parts' shapes."""
-        for place in self._known.values():
-            parts: dict[int, list[Shape]] = collections.defaultdict(list)
-            for lane in place.lanes if place.through_slots else ():
-                for n, part in [part for slab in lane for part in slab.parts]:
-                    parts[n].append(box_shape(part))
-            for device, n in zip(place.devices, place.held):
-                if len(parts[n]) > 1:
-                    yield device, place.shard_shape, place.info.dtype, parts[n]
-
     @property
     def read_window(self) -> int:
-        """A quarter of the slots are on their way to the devices while the rest are filled."""
+        """A quarter of the window is left for the slots that are on their way to the devices."""
         return self.window * 3 // 4 if self.through_slots else self.window
 
     def batches(self) -> Iterator[tuple[list[Item], int]]:
@@ -145,6 +146,7 @@ class LoadPlan:
         # Temporary bytes for each element: a copy for the device, and the saved form before a cast.
         passing = itemsize * (place.copied + leaf.resized) + buffered_bytes(leaf, arrays)
         most = self.slot_bytes if place.through_slots else self.window // 4
+        uncut = self._largest_uncut if place.through_slots else most
 
         def slab(parts: Sequence[tuple[int, Box]]) -> Slab:
             sizes = [volume(part) for _, part in parts]
@@ -153,7 +155,7 @@ class LoadPlan:
 
         lanes: dict[Any, list[Slab]] = {None: [slab(list(enumerate(place.boxes)))]}
         alone = bool(apart and lanes[None][0].nbytes)
-        if cut := alone or (passing and lanes[None][0].cost > most):
+        if cut := alone or (passing and lanes[None][0].cost > uncut):
             lanes.clear()
             hull = tuple((min(a for a, _ in axis), max(b for _, b in axis)) for axis in zip(*place.boxes))
             elements = most // (passing or itemsize)
@@ -175,6 +177,8 @@ class LoadPlan:
         sizes = [one.nbytes for lane in lanes.values() for one in lane]
         alone = alone or in_order
         place = place._replace(lanes=list(lanes.values()), alone=alone, slabs=len(sizes), nbytes=sum(sizes))
+        if place.through_slots and len(sizes) > 1:
+            place = _in_parts(place)
         return self._known.setdefault((key, chunk) if cut else key, place)
 
     def _chunk(self, origin: Origin) -> Shape | None:
@@ -193,6 +197,22 @@ def _parts(origin: Origin, saved: Shape, shape: Shape) -> tuple[Box, ...]:
     puts = [box_of(s.put) for s in origin.segments] if isinstance(origin, Assembled) else [whole(saved)]
     added = [(*whole(saved[:n]), (saved[n], shape[n]), *whole(shape[n + 1 :])) for n in range(len(shape))]
     return (*puts, *added)
+
+
+def _in_parts(place: Destination) -> Destination:
+    """Lets the shards take turns, so that one program can add a part to each, and lists their parts."""
+    lanes: dict[int, list[Sequence[Slab]]] = {}
+    shapes: dict[Shape, set[int]] = {}
+    for lane in place.lanes:
+        lanes.setdefault(lane[0].parts[0][0], []).append(lane)
+        for n, part in [part for slab in lane for part in slab.parts]:
+            if part != place.boxes[n]:
+                shapes.setdefault(box_shape(part), set()).add(n)
+    parts = {
+        shape: tuple([device for device, n in zip(place.devices, place.held) if n in boxes])
+        for shape, boxes in shapes.items()
+    }
+    return place._replace(lanes=place.lanes if place.alone else round_robin(lanes.values()), parts=parts)
 
 
 def aligned(nbytes: int) -> int:

@@ -51,7 +51,7 @@ class Load:
                 in_full = [(leaf, None) for leaf in self._transformed.values()]
                 self._needs = list_needs(source, [*zip(leaves, targets), *in_full], jax.process_index())
             shared = {need.position for need in self._needs.needs}
-            self._plan = LoadPlan(source, leaves, targets, self._window, shared)
+            self._plan = LoadPlan(source, leaves, targets, self._window, shared, self._ring.room)
         self.fills_arrays = any(issubclass(kind, jax.Array) for kind in {type(leaf.like) for leaf in wanted})
         self._placement = placement if self._transformed else None
         operation.total = sum([destination.nbytes for destination in self._plan.destinations])
@@ -80,15 +80,15 @@ class Load:
     def _read(
         self, plan: LoadPlan, reader: Reader, reach: Callable[[int], None], *, counted: bool = True
     ) -> list[Any]:
-        transfer = Transfer(plan, self._ring)
-        for batch in schedule(self._source, reader, plan.batches(), transfer.allocate, plan.read_window):
-            reach(batch.items[0][0])
-            batch.wait()
-            with waiting("the devices"), gc_paused():
-                transfer.deliver(batch.items, batch.requests)
-            self._operation.advance(counted * sum([slab.nbytes for _, slab in batch.items]))
-        with waiting("the devices"):
-            return transfer.results()
+        with contextlib.closing(Transfer(plan, self._ring)) as transfer:
+            for batch in schedule(self._source, reader, plan.batches(), transfer.allocate, plan.read_window):
+                reach(batch.items[0][0])
+                batch.wait()
+                with waiting("the devices"), gc_paused():
+                    transfer.deliver(batch.items, batch.requests)
+                self._operation.advance(counted * sum([slab.nbytes for _, slab in batch.items]))
+            with waiting("the devices"):
+                return transfer.results()
 
     def _transform(self, leaf: Wanted, reader: Reader) -> Any:
         """Read the whole leaf and apply `transform`, then cast, resize and place the result."""

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxckpt.devices import hardware, transfers
+from jaxckpt.devices.hardware import Device
 from jaxckpt.devices.jax_internals import assemble, shard_arrays
 from jaxckpt.devices.pinned import Ring
 from jaxckpt.devices.shardings import shards_of
@@ -18,19 +21,23 @@ from jaxckpt.errors import MismatchError, UnsupportedTypeError
 from jaxckpt.loading.buffers import Buffers, Slots
 from jaxckpt.loading.plan import Destination, Item, LoadPlan, Slab, aligned
 from jaxckpt.loading.read import Regions, Request, overlap
-from jaxckpt.plan.boxes import box_shape, volume, whole, within
+from jaxckpt.plan.boxes import Shape, box_shape, volume, whole, within
 from jaxckpt.runtime import memory
+from jaxckpt.runtime.workers import Workers, usable_cores
 from jaxckpt.storage.base import Bytes
 from jaxckpt.tree.match import Wanted
 
+_MOST_WAITING = 4  # parts on one device that wait for the other devices' parts
+
 
 class Transfer:
-    """Call `allocate` and later `deliver` for each batch, in order, and then `results`."""
+    """Call `allocate` and later `deliver` for each batch, in order, then `results`, and `close`."""
 
     def __init__(self, plan: LoadPlan, ring: Ring) -> None:
         self._plan, self._ring = plan, ring
         self._left = [destination.slabs for destination in plan.destinations]
-        self._shards: dict[int, list[Any]] = {}  # under construction: for each box, or on each device
+        self._shards: dict[int, list[Any]] = {}  # under construction in host memory, for each box
+        self._joining: dict[int, _Joining] = {}  # and on the devices
         self._results: list[Any] = [None] * len(plan.wanted)
         sizes = [0, 0]
         for destination in plan.destinations:
@@ -39,9 +46,14 @@ class Transfer:
             )
         self._buffers = Buffers(sizes[False])
         slot_bytes = min(plan.slot_bytes, 2 * memory.power_of_two(sizes[True]))
-        self._slots = Slots(ring, slot_bytes, plan.window // plan.slot_bytes, plan.slot_devices)
+        self._slots = Slots(ring, slot_bytes, plan.sending, plan.slot_devices)
         self._filling: collections.deque[Bytes | None] = collections.deque()  # each batch's slot
-        transfers.current.prepare(plan.shards_in_parts())
+        self._compilers = Workers(usable_cores())
+        kinds = {id(place): place for place in plan.destinations if place.parts}
+        prepare = functools.partial(transfers.current.prepare, workers=self._compilers)
+        self._programs = {
+            kind: prepare(p.shard_shape, p.info.dtype, _joined_on(p), p.parts) for kind, p in kinds.items()
+        }
 
     def allocate(self, batch: Sequence[Item]) -> list[Request]:
         requests, slot, used = [], None, 0
@@ -76,16 +88,18 @@ class Transfer:
         for (number, slab), (leaf, regions) in zip(batch, requests):
             destination = self._plan.destinations[number]
             self._left[number] -= 1
-            if not destination.through_slots:
-                values = self._shards[number]
-            elif self._left[number] or number in self._shards:
-                values = self._shards.setdefault(number, [None] * len(destination.devices))
-                sent += _send_parts(destination, slab, regions, values)
+            if destination.through_slots and destination.slabs > 1:
+                if number not in self._joining:
+                    self._joining[number] = _Joining(destination, self._programs.get(id(destination), []))
+                sent += self._joining[number].add(slab, regions)
+            if self._left[number]:
+                continue
+            if number in self._joining:
+                values = self._joining.pop(number).finish()
             else:
-                values = [view for _, view in regions]
-            if not self._left[number]:
-                self._shards.pop(number, None)
-                self._results[number] = _result(destination, values, leaf.path, sent)
+                values = self._shards.pop(number, []) or [view for _, view in regions]
+                values = [values[n] for n in destination.held] if destination.target else values
+            self._results[number] = _result(destination, values, leaf.path, sent)
         if (slot := self._filling.popleft()) is not None:
             self._slots.give(slot, sent)
         else:
@@ -95,26 +109,73 @@ class Transfer:
         self._slots.wait()
         return self._results
 
+    def close(self) -> None:
+        self._compilers.close()
 
-def _send_parts(destination: Destination, slab: Slab, regions: Regions, shards: list[Any]) -> list[jax.Array]:
-    """Add a slab to the shards on their devices. Returns arrays that are ready once it has arrived."""
-    link, arrived, sent = transfers.current, {n: region for (n, _), region in zip(slab.parts, regions)}, []
-    for at, (device, n) in enumerate(zip(destination.devices, destination.held)):
-        if n in arrived:
-            (part, value), box = arrived[n], destination.boxes[n]
-            value = value if part == box else value.view(transfers.carrier(value.dtype))
-            done = link.to_devices([value], [device], value.shape, hardware.sharding_on(device, None))
-            if part == box:
-                shards[at] = done
-            else:
-                start = tuple(s.start for s in within(part, box))
-                shards[at], done = link.update(shards[at], destination.shard_shape, done, start)
-            sent.append(done)
-    return sent
+
+class _Joining:
+    """A leaf's shards, put together on their devices from parts.
+
+    A part waits on its device until the others have one of its shape, so that one program adds them all.
+    """
+
+    def __init__(self, place: Destination, programs: Sequence[Future[None]]) -> None:
+        self._place, self._shards = place, dict[Device, jax.Array]()
+        self._waiting: dict[Shape, dict[Device, list[tuple[jax.Array, Shape]]]] = {
+            shape: {device: [] for device in devices} for shape, devices in place.parts.items()
+        }
+        for program in programs:
+            program.result()
+        if devices := _joined_on(place):
+            zeros = transfers.current.zeros(place.shard_shape, transfers.carrier(place.info.dtype), devices)
+            self._shards.update(zip(devices, zeros))
+
+    def add(self, slab: Slab, regions: Regions) -> list[jax.Array]:
+        """Returns arrays that are ready once the slab has arrived."""
+        place, arrived, sent = self._place, {n: region for (n, _), region in zip(slab.parts, regions)}, []
+        for device, n in zip(place.devices, place.held):
+            if n in arrived:
+                (part, value), box = arrived[n], place.boxes[n]
+                value = value if part == box else value.view(transfers.carrier(value.dtype))
+                there = hardware.sharding_on(device, None)
+                array = transfers.current.to_devices([value], [device], value.shape, there)
+                if part == box:
+                    self._shards[device] = array
+                    sent.append(array)
+                else:
+                    start = tuple([s.start for s in within(part, box)])
+                    self._waiting[value.shape][device].append((array, start))
+        for queues in self._waiting.values():
+            while all(queues.values()) or max(map(len, queues.values())) > _MOST_WAITING:
+                sent.append(self._update(queues))
+            sent += [array for queue in queues.values() for array, _ in queue]
+        return sent
+
+    def finish(self) -> list[Any]:
+        """The shard on each of the destination's devices."""
+        for queues in self._waiting.values():
+            while any(queues.values()):
+                self._update(queues)
+        dtype, devices = self._place.info.dtype, _joined_on(self._place)
+        if devices and transfers.carrier(dtype) != dtype:
+            shards = [self._shards.pop(device) for device in devices]
+            self._shards.update(zip(devices, transfers.current.reinterpret(shards, devices, dtype)))
+        return [self._shards.pop(device) for device in self._place.devices]
+
+    def _update(self, queues: dict[Device, list[tuple[jax.Array, Shape]]]) -> jax.Array:
+        devices = tuple([device for device, queue in queues.items() if queue])
+        parts, starts = zip(*[queues[device].pop(0) for device in devices])
+        shards, done = transfers.current.update([self._shards[d] for d in devices], devices, parts, starts)
+        self._shards.update(zip(devices, shards))
+        return done
+
+
+def _joined_on(place: Destination) -> tuple[Device, ...]:
+    return tuple([device for device in place.devices if any(device in some for some in place.parts.values())])
 
 
 def _result(destination: Destination, values: list[Any], path: str, sent: list[jax.Array]) -> Any:
-    """The leaf, from NumPy arrays for its boxes or shards on its devices. Adds pending copies to `sent`."""
+    """The leaf, from each device's shard there or in host memory. Adds pending copies to `sent`."""
     info, target, devices, link = destination.info, destination.target, destination.devices, transfers.current
     if target is None:
         [value] = values
@@ -125,10 +186,6 @@ def _result(destination: Destination, values: list[Any], path: str, sent: list[j
     if not devices:
         array = jax.make_array_from_single_device_arrays(info.shape, target.sharding, [], dtype=info.dtype)
     else:
-        if isinstance(values[0], np.ndarray):
-            values = [values[n] for n in destination.held]
-        else:
-            values[:] = [v if v.dtype == info.dtype else link.reinterpret(v, info.dtype) for v in values]
         if destination.copied:
             array = link.to_devices(values, devices, info.shape, target.sharding, info.weak, target.committed)
         else:

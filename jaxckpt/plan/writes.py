@@ -109,9 +109,14 @@ class Share:
             chunks.setdefault(chunk.shard, []).append(chunk)
         return chunks
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return len(self.numbers) * self.grid.chunk_bytes
+
+    @functools.cached_property
+    def shard_bytes(self) -> int:
+        """Of all the shards that its chunks are in."""
+        return len(self.shards) * self.grid.shard_bytes
 
 
 @functools.lru_cache(maxsize=1024)

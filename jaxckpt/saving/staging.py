@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -51,8 +50,7 @@ class Staging:
         self.keep = False
         self._sources: list[Any] = list(sources)
         self._left = [0] * len(grids)  # chunks to write
-        self._held: dict[int, int] = {}  # the arrays that have a snapshot, with its bytes
-        self._compared: set[int] = set()
+        self._held: dict[int, int] = {}  # the arrays that have a snapshot, with its bytes in ordinary memory
         self._on_devices: set[int] = set()
         self._snapshot: Snapshot | None = None  # of those
         self.side_files: dict[str, SideFile] = {}  # those of the plan's that are in memory
@@ -60,37 +58,37 @@ class Staging:
     def snapshot(self, plan: SavePlan, *, background: bool) -> bool:
         """Snapshot each array that fits the limit, over all pending saves. True if they all did.
 
-        A save that blocks needs none, but takes one of its devices' small shards, which then move together.
+        A save that blocks needs none, but takes one of the shards that move better together or whole.
         """
-        from jaxckpt.devices.shards import SMALL, DeviceShards
+        from jaxckpt.devices.shards import DeviceShards
 
-        sources, ring = self._sources, self._ring
+        sources, ring, budget = self._sources, self._ring, pending.shared.snapshots
         assert ring is not None
         needed = [everything(a.grid) if a.compared else share for a, share in zip(plan.arrays, plan.shares)]
-        self._compared = {i for i, array in enumerate(plan.arrays) if array.compared}
         self._on_devices = {i for i, source in enumerate(sources) if isinstance(source, DeviceShards)}
-        for index in self._on_devices:
-            sources[index].turn = index * (self.grids[index].shard_bytes > SMALL)
-        chosen = [i for i in sorted(self._on_devices) if background or self.grids[i].shard_bytes <= SMALL]
-        room = ring.room
-        if self._on_devices:
-            room -= ring.overhead(sum([needed[index].nbytes for index in chosen]))
-        for index in range(len(sources)) if background else chosen:
-            share, on_device = needed[index], index in self._on_devices
-            # A view of a CPU shard counts in full, as it becomes extra memory when its array is donated.
-            nbytes = share.nbytes if on_device else len(share.shards) * share.grid.shard_bytes
-            if not nbytes or pending.shared.snapshots.try_take(nbytes, room, self):
+        on_host = [i for i in range(len(sources)) if i not in self._on_devices] if background else []
+        # A CPU shard that is borrowed counts in full, as it becomes extra memory when its array is donated.
+        sizes = [needed[index].shard_bytes for index in on_host]
+        if self._on_devices and background:
+            ring.grow(sum([needed[index].nbytes for index in self._on_devices]), budget.used + sum(sizes))
+        room = ring.room - ring.nbytes * bool(self._on_devices)
+
+        def reserve(index: int, nbytes: int) -> bool:
+            if fits := not nbytes or budget.try_take(nbytes, room, self):
                 self._held[index] = nbytes
-                if not on_device:
-                    sources[index].snapshot(share.shards)
-        if chosen:
-            self._snapshot_devices(plan, {i: needed[i] for i in chosen}, ring, background)
+            return fits
+
+        if budget.try_take(sum(sizes), room, self):  # as nearly always, and quicker than one at a time
+            self._held.update(zip(on_host, sizes))
+        for index, nbytes in zip(on_host, sizes):
+            if index in self._held or reserve(index, nbytes):
+                sources[index].snapshot(needed[index].shards)
+        if self._on_devices:
+            self._snapshot_devices(plan, needed, reserve, background)
         for name, file in plan.side_files.items() if background else ():
             if file.where is None:
                 self.side_files[name] = file
-            elif file.size <= _LARGEST_FILE_SNAPSHOT and pending.shared.snapshots.try_take(
-                file.size, room, self
-            ):
+            elif file.size <= _LARGEST_FILE_SNAPSHOT and budget.try_take(file.size, room, self):
                 self.side_files[name] = in_memory(b"".join(file.parts()))
         return len(self._held) == len(sources) and len(self.side_files) == len(plan.side_files)
 
@@ -111,23 +109,16 @@ class Staging:
 
     def copies(self, index: int, chunk: Chunk) -> bool:
         """Whether getting the chunk takes time and host memory."""
-        if source := self._sources[index]:
-            return source.copies  # type: ignore[no-any-return]
-        return self._device(index, chunk) is not None
+        return self._sources[index].copies  # type: ignore[no-any-return]
 
     def stable(self, index: int) -> bool:
-        return self._sources[index] is None or self._sources[index].stable
+        return self._sources[index].stable  # type: ignore[no-any-return]
 
     def fetch(self, index: int, chunk: Chunk) -> Callable[[], Values]:
-        if source := self._sources[index]:
-            return source.fetch(chunk.shard, chunk.slices)  # type: ignore[no-any-return]
-        assert self._snapshot is not None
-        return functools.partial(self._snapshot.read, (index, chunk.number))
+        return self._sources[index].fetch(chunk.shard, chunk.slices)  # type: ignore[no-any-return]
 
     def written(self, file: File) -> None:
-        for index, chunk in () if self.keep else file.chunks:
-            if self._snapshot:
-                self._snapshot.drop((index, chunk.number))
+        for index, _ in () if self.keep else file.chunks:
             self._left[index] -= 1
             if not self._left[index]:
                 self._release(index)
@@ -140,51 +131,30 @@ class Staging:
         pending.shared.snapshots.give(holder=self)
 
     def _snapshot_devices(
-        self, plan: SavePlan, needed: dict[int, Share], ring: Ring, background: bool
+        self, plan: SavePlan, needed: Sequence[Share], reserve: Callable[[int, int], bool], background: bool
     ) -> None:
-        from jaxckpt.devices.snapshots import Group, Shard, Snapshot
+        from jaxckpt.devices import transfers
+        from jaxckpt.devices.shards import SMALL
+        from jaxckpt.devices.snapshots import Need, Snapshot
 
-        mode = plan.options.snapshot if background else "host"
-        alike: dict[Any, dict[Any, list[Shard]]] = {}
-        for index, share in needed.items():
-            source, host_room, grid = self._sources[index], index in self._held, share.grid
-            # A snapshot stays on its device for the whole write only with `snapshot="device"`.
-            if host_room or (mode == "device" and index not in self._compared):
-                kind = host_room, grid.shard_shape, grid.chunk_shape, plan.arrays[index].info.dtype
-                on = alike.get(kind) or alike.setdefault(kind, collections.defaultdict(list))
-                for number, chunks in share.by_shard.items():
-                    data, device = source.locate(number)
-                    nbytes = min(len(chunks) * grid.chunk_bytes, grid.shard_bytes)
-                    on[device].append(Shard(source, index, data, chunks, nbytes))
-        groups = [
-            Group(device, kind[0], shards) for kind, on in alike.items() for device, shards in on.items()
-        ]
-        snapshot = self._snapshot = Snapshot(ring, transfer_threads(plan.options))
-        on_device, on_host = snapshot.divide(groups, mode)
-        if background:
-            wanted = sum([shard.nbytes for group in on_host if group.host_room for shard in group.shards])
-            ring.grow(wanted, pending.shared.snapshots.used - wanted)
-        snapshot.take(on_device, on_host)
-        snapshot.start_draining()
-        for index, share in needed.items():
-            if index in self._held or all((index, number) in snapshot for number in share.numbers):
-                self._held.setdefault(index, 0)
-                self._sources[index] = None
+        assert self._ring is not None
+        needs, loads = [], collections.defaultdict[Any, int](int)
+        for index in sorted(self._on_devices):
+            source, share, grid = self._sources[index], needed[index], self.grids[index]
+            source.spread(share.shards, share.nbytes // max(len(share.shards), 1), loads)
+            if background or grid.shard_bytes <= SMALL or not transfers.current.pins(source.devices[0]):
+                dtype = plan.arrays[index].info.dtype
+                needs.append(Need(index, source, share.by_shard, dtype, grid.shard_bytes, grid.chunk_bytes))
+        self._snapshot = Snapshot(needs, self._ring, transfer_threads(plan.options))
+        self._snapshot.take(reserve, on_devices=background and plan.options.snapshot == "device")
 
     def _device(self, index: int, chunk: Chunk) -> Any:
         """The device that a chunk has yet to leave, if any."""
-        if index not in self._on_devices:
-            return None
-        if source := self._sources[index]:
-            return source.locate(chunk.shard)[1]
-        assert self._snapshot is not None
-        return self._snapshot.on_device((index, chunk.number))
+        source = self._sources[index]
+        return source.device(chunk.shard) if index in self._on_devices and source.data else None
 
     def _release(self, index: int) -> None:
         self._sources[index] = None
-        if self._snapshot and index in self._compared:  # its snapshot has the others' chunks too
-            for number in range(self.grids[index].count):
-                self._snapshot.drop((index, number))
         if nbytes := self._held.pop(index, 0):
             pending.shared.snapshots.give(nbytes, self)
 

@@ -39,6 +39,34 @@ def test_a_shard_larger_than_a_slot_loads_in_parts_within_the_limits(saved, spec
     assert_holds(loaded, W)
 
 
+@pytest.mark.parametrize("devices", [[5, 2, 7, 0], [1, 0, 2, 3, 4, 6]])
+@pytest.mark.parametrize("spec", [("y",), ("x", "y"), (("y", "x"),), (None, "y")])
+def test_parts_reach_their_places_when_the_devices_get_them_out_of_step(tmp_path, devices, spec):
+    """The chunks do not line up with the shards, so one program adds parts at different places."""
+    value, mesh = ramp(960, 64), mesh_of(devices, x=len(devices) // 2, y=2)
+    jaxckpt.save(tmp_path, on(mesh_of(x=5), value, "x"))
+    with accelerators():
+        loaded = jaxckpt.load(
+            tmp_path, abstract(mesh, value.shape, *spec), options=Options(memory_limit=2**17)
+        )
+    assert_holds(loaded, value)
+
+
+def test_the_copies_that_an_older_jax_makes_of_what_it_sends_stay_within_the_ring(saved):
+    with accelerators(stages=True) as gpus:
+        like = {"w": abstract(mesh_of(x=2), W.shape)}
+        assert_holds(jaxckpt.load(saved, like, options=Options(memory_limit=32 * MIB))["w"], W)
+    assert not gpus.calls["pinned_bytes"] and 0 < gpus.pool.size <= 8 * MIB
+
+
+def test_a_tpu_gets_whole_shards_if_the_limit_has_room(saved, monkeypatch):
+    monkeypatch.setattr("jaxckpt.runtime.memory._WINDOW", MIB)
+    with accelerators(gpu=False) as tpus:
+        like = {"w": abstract(mesh_of(x=2), W.shape, None, "x")}
+        assert_holds(jaxckpt.load(saved, like, options=Options(memory_limit=64 * MIB))["w"], W)
+    assert tpus.calls["from_host"] == 2 and not tpus.calls["update"]
+
+
 def test_slots_are_few_pinned_and_used_again(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxckpt.loading.plan._PINNED_SLOT", 2**17)
     monkeypatch.setattr("jaxckpt.runtime.memory._WINDOW", 2**21)
@@ -154,7 +182,7 @@ def test_a_sharded_state_is_saved_in_the_background_and_goes_on_training_on_othe
             manager.save(number, state)
         resumed, last = manager.resume(state, to=mesh_of([6, 3], x=2))
     assert last == 4 and resumed["params"]["w"].devices() == {jax.devices()[6], jax.devices()[3]}
-    assert gpus.moved["cut"] == 2 * 12 * MIB and not gpus.calls["to_host"] + gpus.calls["from_host"]
+    assert gpus.moved["to_pinned"] >= 2 * 12 * MIB and not gpus.calls["to_host"] + gpus.calls["from_host"]
     for found, expected in zip(jax.tree.leaves(step(resumed)), jax.tree.leaves(state), strict=True):
         assert_holds(found, np.asarray(expected))
 
@@ -178,16 +206,16 @@ def save_and_load_under(tmp_path, flag):
             negate(array), negate(ramp(3))
     finally:
         jax.config.update(flag, False)
-    assert gpus.calls["update"] and not gpus.calls["to_host"] + gpus.calls["slice"]
+    assert gpus.calls["copy"] and gpus.calls["slice"] and gpus.calls["update"] and not gpus.calls["to_host"]
     assert_holds(loaded, value)
 
 
-def test_the_programs_that_join_parts_are_few_and_compiled_side_by_side_beforehand(tmp_path):
+def test_the_programs_that_join_parts_are_few_and_compiled_side_by_side_for_all_devices(tmp_path):
     value, compiled = ramp(96, 6004).astype(jnp.bfloat16), []
     jaxckpt.save(tmp_path, value, options=Options(memory_limit=2**20))
 
-    def note(event, seconds, fun_name="", **_):
-        if event.endswith("backend_compile_duration") and "zeros" not in fun_name:
+    def note(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
             compiled.append(threading.current_thread())
 
     like = abstract(mesh_of(x=2), value.shape, None, "x", dtype=value.dtype)
@@ -197,7 +225,7 @@ def test_the_programs_that_join_parts_are_few_and_compiled_side_by_side_beforeha
             loaded = jaxckpt.load(tmp_path, like, options=Options(memory_limit=2**21))
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
-    assert len(compiled) == 2 * 3 and threading.current_thread() not in compiled
+    assert len(compiled) == 3 and threading.current_thread() not in compiled
     assert_holds(loaded, value)
 
 

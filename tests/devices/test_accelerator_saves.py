@@ -1,8 +1,9 @@
 """Saves from simulated accelerators: where snapshots go, what overlaps, and how much memory they take."""
 
 import collections
+import contextlib
+import dataclasses
 import threading
-import time
 import tracemalloc
 
 import jax
@@ -12,12 +13,15 @@ import pytest
 
 import jaxckpt
 from jaxckpt import Options
-from jaxckpt.devices import pinned, shards, snapshots, transfers
+from jaxckpt.devices import pinned, shards, transfers
 from jaxckpt.format import compression
+from jaxckpt.plan.writes import Share
+from jaxckpt.processes.group import join
 from jaxckpt.runtime import memory
-from jaxckpt.runtime.streaming import Budget
+from jaxckpt.saving.describe import describe_save
+from jaxckpt.storage.locate import open_store
 from tests.accelerator import GIB, accelerators
-from tests.rig import MIB, assert_holds, mesh_of, on, ramp, stalled_writes, watching
+from tests.rig import MIB, assert_holds, mesh_of, on, ramp, stalled_writes, until, watching
 
 W = ramp(1024, 1024)
 PATIENCE = 60
@@ -42,21 +46,9 @@ def check(path, count=4):
         assert_holds(leaf, W + n)
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-@pytest.fixture
-def no_draining(monkeypatch):
-    monkeypatch.setattr(snapshots, "_HEAD_START", PATIENCE)
-
-
 @pytest.fixture
 def small_ring(monkeypatch):
-    monkeypatch.setattr(pinned, "_RING", 4 * MIB)  # and twice that for eight GPUs
+    monkeypatch.setattr(pinned, "_RING", 8 * MIB)  # for up to four GPUs together
 
 
 def test_cpu_shards_are_not_copied(tmp_path):
@@ -65,86 +57,55 @@ def test_cpu_shards_are_not_copied(tmp_path):
     assert not gpus.calls
 
 
-def test_with_room_the_call_only_copies_on_the_device_and_each_byte_then_crosses_once(tmp_path, no_draining):
+def test_on_the_device_the_call_runs_one_program_and_each_byte_then_crosses_once(tmp_path):
     with accelerators() as gpus:
         with stalled_writes():
-            handle = save_and_delete(tmp_path, state())
-            assert gpus.moved == {"cut": 16 * MIB} and gpus.pool.size == 0
+            handle = save_and_delete(tmp_path, state(), snapshot="device")
+            assert gpus.calls["copy"] == 1 and sum(gpus.used.values()) == 16 * MIB
         handle.wait()
-        assert gpus.moved == {"cut": 16 * MIB, "to_pinned": 16 * MIB}
+        assert gpus.moved == {"copy": 16 * MIB, "to_pinned": 16 * MIB}
         assert gpus.pool.used == sum(gpus.used.values()) == 0
     check(tmp_path)
 
 
-def test_a_device_snapshot_leaves_the_device_though_the_storage_hangs(tmp_path, small_ring):
-    with accelerators() as gpus:
-        with stalled_writes():
-            handle = save_and_delete(tmp_path, state(8))
-            until(lambda: not sum(gpus.used.values()))
-            assert gpus.moved["cut"] == gpus.moved["to_pinned"] == 32 * MIB and gpus.pool.size <= 8 * MIB
-        handle.wait()
-    check(tmp_path, 8)
-
-
-def test_it_drains_even_when_hung_writes_hold_all_the_pinned_memory_they_may(tmp_path, small_ring):
+def test_a_snapshot_passes_through_the_ring_while_hung_writes_hold_all_of_it_they_may(tmp_path, small_ring):
     go = threading.Event()
     with accelerators() as gpus, watching(write=lambda jobs: "/c." in jobs[0].key and go.wait(PATIENCE)):
-        handle = save_and_delete(tmp_path, state(8), threads=4)
         try:
-            until(lambda: not sum(gpus.used.values()))
-            held = gpus.pool.used
+            save_and_delete(tmp_path / "hung", state(8), snapshot="device", threads=4)
+            until(lambda: gpus.calls["to_pinned"] >= 4)
+            save_and_delete(tmp_path / "next", state(8))
+            assert gpus.pool.size <= 16 * MIB and not gpus.calls["to_host"]
         finally:
             go.set()
-        handle.wait()
-    assert held <= 6 * MIB
-    check(tmp_path, 8)
+    check(tmp_path / "hung", 8)
+    check(tmp_path / "next", 8)
 
 
-@pytest.mark.parametrize(("mode", "on_device"), [("auto", 4), ("device", 12), ("host", 0)])
-def test_the_mode_sets_how_much_of_each_device_a_snapshot_takes(tmp_path, no_draining, mode, on_device):
+@pytest.mark.parametrize(("mode", "on_device"), [("auto", 0), ("device", 12), ("host", 0)])
+def test_the_mode_sets_how_much_of_each_device_a_snapshot_takes(tmp_path, mode, on_device):
     with accelerators(limit=32 * MIB) as gpus:
         gpus.train(used=20 * MIB, peak=24 * MIB)
         with stalled_writes():
             save_and_delete(tmp_path, state(8), snapshot=mode)
-            assert gpus.moved["cut"] == 2 * on_device * MIB
+            assert gpus.moved["copy"] == 2 * on_device * MIB
             assert gpus.moved["to_pinned"] == (32 - 2 * on_device) * MIB
     check(tmp_path, 8)
 
 
-def test_snapshots_are_not_taken_for_trainings_own_peak_and_leave_room_for_it_to_grow(tmp_path, no_draining):
-    taken = []
-    with accelerators(limit=32 * MIB) as gpus:
-        for peak in (16, 16, 16, 24, 24, 24):
-            before = gpus.moved["cut"]
-            with stalled_writes():
-                gpus.train(used=0, peak=16 * MIB)
-                handle = save_and_delete(tmp_path, state(8))
-                gpus.train(used=0, peak=peak * MIB)  # which fails if the two do not fit
-            handle.wait()
-            taken.append((gpus.moved["cut"] - before) // 2 // MIB)
-    assert taken == [8, 8, 8, 8, 0, 0]
-
-
-def test_pending_saves_share_the_room_on_a_device(tmp_path, no_draining):
-    with accelerators(limit=16 * MIB) as gpus, stalled_writes():
+def test_pending_saves_share_the_room_on_a_device(tmp_path):
+    with accelerators(limit=8 * MIB) as gpus, stalled_writes():
         for n in range(3):
-            save_and_delete(tmp_path / str(n), state(3))
+            save_and_delete(tmp_path / str(n), state(3), snapshot="device")
         assert max(gpus.peak.values()) == 8 * MIB
     for n in range(3):
         check(tmp_path / str(n), 3)
 
 
-def test_no_more_stays_on_the_devices_than_drains_in_time(tmp_path, monkeypatch, no_draining):
-    monkeypatch.setattr(snapshots, "_DRAIN_RATE", MIB)
-    with accelerators() as gpus:
-        save_and_delete(tmp_path, state(), threads=1).wait()
-    assert gpus.moved["cut"] == 4 * MIB
-
-
 def test_when_asked_a_snapshot_on_the_device_needs_no_room_on_the_host(tmp_path):
     with accelerators() as gpus, stalled_writes():
         save_and_delete(tmp_path, state(8), snapshot="device", memory_limit=8 * MIB)
-        assert gpus.moved["cut"] == 32 * MIB
+        assert gpus.moved["copy"] == 32 * MIB
     check(tmp_path, 8)
 
 
@@ -181,15 +142,15 @@ def test_pinned_and_ordinary_memory_together_stay_within_the_limit(tmp_path, mon
     check(tmp_path, 12)
 
 
-def test_a_state_larger_than_the_pool_leaves_half_of_it_to_training(tmp_path):
+def test_a_state_larger_than_the_pools_leaves_half_of_each_to_training(tmp_path):
     with accelerators(pinned_limit=16 * MIB) as gpus:
         for _ in range(3):
             save_and_delete(tmp_path, state(8), snapshot="host").wait()
-    assert 0 < gpus.pool.size <= 8 * MIB and not gpus.pool.refusals
+    assert 0 < max(pool.size for pool in gpus.pool.values()) <= 8 * MIB and not gpus.pool.refusals
     check(tmp_path, 8)
 
 
-@pytest.mark.parametrize("mode", ["auto", "host"])
+@pytest.mark.parametrize("mode", ["auto", "device"])
 def test_a_pool_that_training_has_used_up_is_no_error_and_is_not_asked_again(tmp_path, caplog, mode):
     refusals = []
     with accelerators(pinned_cap=1) as gpus:
@@ -201,8 +162,7 @@ def test_a_pool_that_training_has_used_up_is_no_error_and_is_not_asked_again(tmp
     assert caplog.text.count("Pinned memory is not available") == 1
 
 
-@pytest.mark.parametrize("mode", ["auto", "host"])
-def test_a_pool_that_has_refused_a_second_chunk_takes_one_at_a_time(tmp_path, mode):
+def test_a_pool_that_has_refused_a_second_chunk_takes_one_at_a_time(tmp_path):
     holding, refused = threading.Event(), threading.Event()
 
     def hold(name, device):
@@ -211,7 +171,7 @@ def test_a_pool_that_has_refused_a_second_chunk_takes_one_at_a_time(tmp_path, mo
             refused.wait(PATIENCE)
 
     with accelerators(pinned_cap=6 * MIB, hook=hold) as gpus:
-        first = save_and_delete(tmp_path / "first", state(1, devices=1))
+        first = save_and_delete(tmp_path / "first", state(1, devices=1), snapshot="device")
         try:
             assert holding.wait(PATIENCE)
             jaxckpt.save(tmp_path / "second", state(1, devices=1))
@@ -219,7 +179,7 @@ def test_a_pool_that_has_refused_a_second_chunk_takes_one_at_a_time(tmp_path, mo
             refused.set()
         first.wait()
         assert (gpus.pool.refusals, gpus.calls["to_pinned"], gpus.calls["to_host"]) == (1, 1, 1)
-        save_and_delete(tmp_path / "later", state(8, devices=1), snapshot=mode, threads=8).wait()
+        save_and_delete(tmp_path / "later", state(8, devices=1), threads=8).wait()
         assert (gpus.pool.refusals, gpus.calls["to_pinned"], gpus.calls["to_host"]) == (1, 9, 1)
     for name, count in (("first", 1), ("second", 1), ("later", 8)):
         check(tmp_path / name, count)
@@ -229,8 +189,8 @@ def test_a_pool_that_has_refused_a_second_chunk_takes_one_at_a_time(tmp_path, mo
 @pytest.mark.parametrize(
     "trouble",
     [
-        {"broken": ["cut", "stack"]},
-        {"broken": ["cut", "stack", "slice"]},
+        {"broken": ["copy"]},
+        {"broken": ["copy", "slice"]},
         {"broken": ["to_pinned", "pinned_bytes"]},
         {"broken": ["memory"]},
         {"broken": ["memory"], "limit": MIB},
@@ -248,6 +208,35 @@ def test_whatever_a_device_refuses_the_save_falls_back(tmp_path, trouble, mode):
     assert [leaf.tolist() for leaf in small] == [[n] * 4 for n in range(20)]
 
 
+@pytest.mark.parametrize("mode", ["auto", "device"])
+@pytest.mark.parametrize("late", [False, True])
+def test_a_pool_that_runs_out_as_it_grows_is_no_error_and_is_not_asked_again(
+    tmp_path, small_ring, mode, late
+):
+    troubles = []
+    with accelerators(pinned_cap=8 * MIB, late_failures=late) as gpus:
+        for _ in range(7):
+            with stalled_writes():
+                handle = save_and_delete(tmp_path, state(8), snapshot=mode)
+            handle.wait()
+            check(tmp_path, 8)
+            troubles.append((gpus.pool.refusals, gpus.calls["to_host"]))
+    assert gpus.pool.refusals and troubles[-3] == troubles[-1]
+
+
+def test_a_process_that_writes_part_of_a_shard_moves_only_that(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxckpt.saving.plan.CHUNK_TARGET", MIB)
+    with accelerators() as gpus:
+        store = open_store(tmp_path, Options())
+        plan, staging = describe_save(state(1, None), None, None, store, join(Options()), Options())
+        share = Share(plan.arrays[0].grid, (1, 3))
+        with contextlib.closing(staging):
+            assert staging.snapshot(dataclasses.replace(plan, shares=[share]), background=True)
+            for chunk in share.chunks:
+                assert_holds(staging.fetch(0, chunk)(), W[chunk.slices])
+    assert gpus.moved["to_pinned"] == 2 * MIB
+
+
 def test_slices_take_no_more_than_half_of_what_a_full_device_has_left(tmp_path):
     with accelerators(limit=4 * MIB, link_rate=1e9) as gpus:
         jaxckpt.save(tmp_path, state(2, devices=1), options=Options(memory_limit=16 * MIB))
@@ -255,18 +244,19 @@ def test_slices_take_no_more_than_half_of_what_a_full_device_has_left(tmp_path):
     check(tmp_path, 2)
 
 
-def test_a_tpu_pins_nothing_and_runs_no_program_for_a_snapshot(tmp_path):
+def test_a_tpu_pins_nothing_and_runs_no_program_for_a_save(tmp_path):
     with accelerators(gpu=False) as tpus:
+        jaxckpt.save(tmp_path, state(), options=Options(memory_limit=GIB // 16))
         with stalled_writes():
             handle = save_and_delete(tmp_path, state(), memory_limit=GIB // 32)
-            assert tpus.moved == {"to_host": 16 * MIB}
+            assert tpus.moved == {"to_host": 2 * 16 * MIB}
         handle.wait()
         assert_holds(jaxckpt.load(tmp_path)[3], W + 3)
     assert tpus.pool.size == 0
     check(tmp_path)
 
 
-@pytest.mark.parametrize("mode", ["auto", "host", "blocking"])
+@pytest.mark.parametrize("mode", ["auto", "blocking"])
 def test_small_leaves_move_together(tmp_path, mode):
     tree = [jax.device_put(np.full(1024, n, np.float32)) for n in range(512)]
     with accelerators() as gpus:
@@ -274,7 +264,7 @@ def test_small_leaves_move_together(tmp_path, mode):
             jaxckpt.save(tmp_path, tree)
         else:
             save_and_delete(tmp_path, tree, snapshot=mode).wait()
-    assert gpus.calls == {"stack": 4, "to_pinned": 4}
+    assert gpus.calls == {"to_pinned": 1, "wait": 1}
     assert [leaf[-1] for leaf in jaxckpt.load(tmp_path, to="numpy")] == list(range(512))
 
 
@@ -282,11 +272,11 @@ def test_replicas_share_the_copying_between_their_devices(tmp_path):
     seen = collections.Counter()
     with accelerators(hook=lambda name, device: seen.update([(name, device.id)])):
         save_and_delete(tmp_path, state(8, None, devices=4)).wait()
-    assert seen == {(name, device): 2 for name in ("cut", "to_pinned") for device in range(4)}
+    assert seen == {("to_pinned", device): 2 for device in range(4)}
 
 
-@pytest.mark.parametrize("mode", ["auto", "host", "blocking"])
-def test_every_devices_link_is_busy_at_once(tmp_path, mode, no_draining):
+@pytest.mark.parametrize("mode", ["auto", "device", "blocking"])
+def test_every_devices_link_is_busy_at_once(tmp_path, mode):
     """Each shard has many chunks, and a transfer ends only when one is under way on all eight devices."""
     together, devices = threading.Barrier(8, timeout=PATIENCE), []
 
@@ -327,17 +317,11 @@ def test_a_transfer_a_compression_and_a_write_are_under_way_at_once(tmp_path, mo
     check(tmp_path)
 
 
-def test_arrays_with_no_room_on_the_host_get_the_devices_room_first(tmp_path):
-    """The limit has room for two or three of the six, and the devices for four."""
+def test_what_the_devices_have_no_room_for_goes_to_the_host(tmp_path):
+    """The limit has room for two of the six, and the devices for four."""
     with accelerators(limit=8 * MIB) as gpus, stalled_writes():
-        saving = threading.Thread(
-            target=save_and_delete,
-            args=(tmp_path, state(6)),
-            kwargs={"snapshot": "device", "memory_limit": 32 * MIB},
-        )
-        saving.start()
-        until(lambda: not saving.is_alive())
-        assert gpus.moved["cut"] == 16 * MIB
+        save_and_delete(tmp_path, state(6), snapshot="device", memory_limit=32 * MIB)
+        assert gpus.moved["copy"] == 16 * MIB
     check(tmp_path, 6)
 
 
@@ -348,7 +332,7 @@ def test_a_device_with_no_room_for_a_slice_is_asked_once_and_its_shard_crosses_o
     check(tmp_path, 1)
 
 
-def test_small_shards_of_one_shape_that_are_cut_differently_are_not_stacked_together(tmp_path):
+def test_small_shards_of_one_shape_that_are_cut_differently_keep_their_values(tmp_path):
     """A prime extent is cut only where it can be padded, which a sharded one cannot."""
     values = [ramp(2 * 20011)] * 8 + [ramp(20011)] * 8
     tree = [on(mesh_of(x=2), v, "x") for v in values[:8]] + [jax.device_put(v) for v in values[8:]]
@@ -358,26 +342,15 @@ def test_small_shards_of_one_shape_that_are_cut_differently_are_not_stacked_toge
         assert_holds(found, value)
 
 
-def test_a_save_that_ends_while_a_copy_is_leaving_gives_its_room_back_once(tmp_path, monkeypatch):
-    real, leaving, ended = Budget.give, threading.Event(), threading.Event()
-
-    def give(self, nbytes=None, holder=None):
-        if nbytes and isinstance(holder, snapshots.Snapshot):
-            leaving.set()
-            time.sleep(0.3)
-            real(self, nbytes, holder)
-            return ended.set()
-        real(self, nbytes, holder)
-
+def test_a_save_that_fails_gives_back_its_device_and_pinned_memory(tmp_path):
     def fail(jobs):
-        leaving.wait(PATIENCE)
         raise OSError("full")
 
-    monkeypatch.setattr(Budget, "give", give)
-    with accelerators(), watching(write=fail):
-        with pytest.raises(OSError, match="full"):
-            save_and_delete(tmp_path, state(1, devices=1)).wait()
-        assert ended.wait(PATIENCE) and snapshots._rooms[jax.devices()[0]].held.used == 0
+    with accelerators() as gpus, watching(write=fail):
+        for mode in ("device", "auto") * 2:
+            with pytest.raises(OSError, match="full"):
+                save_and_delete(tmp_path, state(), snapshot=mode).wait()
+            until(lambda: not gpus.pool.used and not any(gpus.used.values()))
 
 
 @pytest.mark.parametrize(("text", "gib"), [("2", 2), ("", 64), ("1.5", 64), ("64GB", 64)])
@@ -388,7 +361,7 @@ def test_the_pools_cap_is_read_as_xla_reads_it(monkeypatch, text, gib):
 
 def test_the_gpus_pools_together_stay_within_the_ring(tmp_path, monkeypatch):
     """Each GPU in turn has a burst of chunks, which alone could fill the ring."""
-    monkeypatch.setattr(pinned, "_RING", 16 * MIB)  # and twice that for eight GPUs
+    monkeypatch.setattr(pinned, "_RING", 32 * MIB)
     monkeypatch.setattr("jaxckpt.saving.plan.CHUNK_TARGET", MIB // 2)
     everywhere = on(mesh_of(x=4), ramp(4), "x")
     with accelerators() as gpus:

@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 from jaxckpt.devices.shardings import shards_of
-from jaxckpt.devices.shards import HostShards
+from jaxckpt.devices.shards import reader_for
 
 SHARDING = jax.NamedSharding(jax.make_mesh((4, 2), ("a", "b")), jax.P("a", "b"))
 FATES = {
@@ -21,7 +21,7 @@ FATES = {
 
 def snapshot_of(array):
     shards = shards_of(array.sharding, array.shape)
-    source = HostShards(array, shards.replicas)
+    source = reader_for(array, None)(array)
     source.snapshot(range(8))
     return source, shards.boxes
 

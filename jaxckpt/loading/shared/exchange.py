@@ -66,7 +66,7 @@ class AllReduce:
 
     def fetch(self, part: jax.Array) -> Bytes:
         """The bytes of one part of the sum. Any thread may call this."""
-        return self._ring.to_host(part, brief=True).view(np.uint8)
+        return self._ring.to_host([part], brief=True)[0].view(np.uint8)
 
     def _put(self, part: Bytes, device: Device) -> jax.Array:
         words = part.view(_WORD)
