@@ -47,7 +47,7 @@ _HOMES = {
     "register": "tree.containers",
     "save": "saving.api",
     "save_async": "saving.api",
-    "verify": "loading.verify",
+    "verify": "manager.verify",
 }
 
 if _typing.TYPE_CHECKING:
@@ -57,8 +57,8 @@ if _typing.TYPE_CHECKING:
     from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
     from jaxckpt.loading.api import load, load_async
     from jaxckpt.loading.handle import LoadHandle
-    from jaxckpt.loading.verify import verify
     from jaxckpt.manager.manager import CheckpointManager
+    from jaxckpt.manager.verify import verify
     from jaxckpt.saving.api import save, save_async
     from jaxckpt.saving.handle import SaveHandle, SaveStats
     from jaxckpt.tree.containers import PerProcess, register

@@ -59,7 +59,10 @@ def parser() -> argparse.ArgumentParser:
 
     ls = command("ls", "list a checkpoint's leaves, or a run's steps", "path")
     ls.add_argument("--all", action="store_true", help="give each leaf a row, even in repeated layers")
-    command("verify", "read and check every byte of a checkpoint or run", "path", streams=True)
+    verify = command("verify", "read and check every byte of a checkpoint or run", "path", streams=True)
+    verify.add_argument(
+        "--select", action="append", metavar="GLOB", help="leaves to check; ! excludes; repeatable"
+    )
     command("diff", "compare two checkpoints, leaf by leaf", "first", "second", streams=True)
 
     convert = command(

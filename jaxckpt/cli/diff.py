@@ -13,14 +13,15 @@ import msgpack
 import numpy as np
 
 from jaxckpt.cli.report import Exit, Report
-from jaxckpt.converting.contents import Contents, contents_of
+from jaxckpt.converting.aligning import aligned
+from jaxckpt.converting.contents import Contents
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.dtypes import is_numeric
 from jaxckpt.format.json_values import json_value
 from jaxckpt.format.node_codec import encode_node
 from jaxckpt.format.nodes import ArrayRef, Value
 from jaxckpt.inspecting import listing
-from jaxckpt.inspecting.api import summarize
+from jaxckpt.inspecting.api import leaf_info
 from jaxckpt.loading.read import Values, batch_bytes, values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import slabs, volume, whole
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace, options: Options) -> Report:
 
 
 def _diff(first: Source, second: Source, options: Options) -> Report:
-    sides = contents_of(first), contents_of(second)
+    sides = aligned(first, second)
     ours, theirs = ({leaf.path: leaf.node for leaf in side.leaves} for side in sides)
     pairs = {
         path: (a.array, b.array)
@@ -64,7 +65,10 @@ def _diff(first: Source, second: Source, options: Options) -> Report:
         and _comparable(sides[0].arrays[a.array].info, sides[1].arrays[b.array].info)
     }
     gaps = dict(zip(pairs, _measure(*sides, list(pairs.values()), options)))
-    infos = summarize(first).leaves, summarize(second).leaves
+    arrays = [[array.info for array in side.arrays] for side in sides]
+    infos = [
+        {leaf.path: leaf_info(leaf, found) for leaf in side.leaves} for side, found in zip(sides, arrays)
+    ]
     paths = list({**infos[0], **infos[1]})
     differences, rows = {}, []
     for path in paths:

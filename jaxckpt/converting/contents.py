@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxckpt.errors import CorruptCheckpointError, StorageError, UnsupportedTypeError
+from jaxckpt.errors import StorageError, UnsupportedTypeError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import ArrayRef, Node
 from jaxckpt.format.paths import Leaf, leaves
+from jaxckpt.loading.taking import taken
 from jaxckpt.reporting.text import some
 from jaxckpt.sources.base import Source
 from jaxckpt.storage.metrics import read_metrics
@@ -20,7 +21,7 @@ from jaxckpt.storage.side_files import SideFile
 from jaxckpt.tree.fit import with_floats
 from jaxckpt.tree.origins import Origin, saved_arrays
 from jaxckpt.tree.patterns import Transform
-from jaxckpt.tree.surgery import Rename, take
+from jaxckpt.tree.surgery import Rename
 
 
 class Output(NamedTuple):
@@ -49,14 +50,9 @@ def contents_of(
     transform: Transform | None = None,
     dtype: np.dtype[Any] | None = None,
 ) -> Contents:
-    root, made = take(
-        source.root,
-        source.arrays,
-        select=select,
-        rename=rename,
-        transform=transform,
-        where=source.url,
-    )
+    root, made, unreadable = taken(source, select, rename, transform)
+    if unreadable:
+        raise unreadable[0]
     found = leaves(root)
     first = {leaf.node.array: leaf for leaf in reversed(found) if isinstance(leaf.node, ArrayRef)}
     arrays = [
@@ -79,9 +75,9 @@ def metrics_of(source: Source) -> dict[str, float]:
         return {}
     try:
         return read_metrics(source.store, source.manifest.attempt if source.manifest else "orbax")
-    except (CorruptCheckpointError, StorageError) as error:
+    except StorageError as error:
         # Without list permission, a bucket reports a missing file as access denied.
-        if isinstance(error, StorageError) and error.errno != errno.EACCES:
+        if error.errno != errno.EACCES:
             raise
         logging.getLogger("jaxckpt").warning("The copy will have no metrics. %s", error.problem)
         return {}

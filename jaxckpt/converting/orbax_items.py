@@ -122,17 +122,17 @@ def _add_item(folder: Folder, name: str, handler: str, node: Node, path: str, me
     elif kind in ("ProtoCheckpointHandler", "ProtoHandler") and isinstance(node, Value):
         folder.documents[f"{name}/proto.pbtxt"] = _text(node, path)
     elif "grain" in handler.split(".") or kind == "StatefulCheckpointableHandler":
-        folder.documents |= {f"{name}/{file}": _text(state, path) for file, state in _grain_states(node)}
+        folder.documents |= {f"{name}/{file}": text for file, text in grain_files(node, path).items()}
     else:
         raise _unfit(path, f"cannot be written as {handler} wrote the item {name!r} of this run")
 
 
-def _grain_states(node: Node) -> Iterable[tuple[str, Node]]:
+def grain_files(node: Node, path: str) -> dict[str, bytes]:
     """Each process's file. A state that was loaded and saved with no `Stateful` still has those names."""
     if isinstance(node, Branch) and node.keys and all(GRAIN_STATE.fullmatch(str(key)) for key in node.keys):
-        return zip(node.keys, node.children)
+        return {file: _text(state, path) for file, state in zip(node.keys, node.children)}
     states = node.children if isinstance(node, Branch) and node.kind == "per_process" else [node]
-    return [(f"process_{i}-of-{len(states)}.json", state) for i, state in enumerate(states)]
+    return {f"process_{i}-of-{len(states)}.json": _text(state, path) for i, state in enumerate(states)}
 
 
 def _text(node: Node, path: str) -> bytes:

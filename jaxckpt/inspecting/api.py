@@ -41,7 +41,7 @@ def summarize(source: Source, collective: bool = True) -> Checkpoint:
     checkpoint = Checkpoint(
         path=source.url,
         format=source.format,
-        leaves={leaf.path: _leaf_info(leaf, arrays) for leaf in leaves(source.root)},
+        leaves={leaf.path: leaf_info(leaf, arrays) for leaf in leaves(source.root)},
         metadata=source.metadata,
         nbytes=sum([info.nbytes for info in arrays]),
         stored_bytes=source.stored_bytes(),
@@ -79,7 +79,7 @@ def _picklable(node: Node) -> Node:
     return node._replace(children=tuple(map(_picklable, node.children)), info=dict(node.info))
 
 
-def _leaf_info(leaf: Leaf, arrays: Sequence[ArrayInfo | ArrayRecord]) -> LeafInfo:
+def leaf_info(leaf: Leaf, arrays: Sequence[ArrayInfo | ArrayRecord]) -> LeafInfo:
     if isinstance(leaf.node, Value):
         value = leaf.node.value
         names = (name for cls, name in _TYPE_NAMES.items() if isinstance(value, cls))

@@ -1,11 +1,9 @@
-"""`verify`: reads and checks every byte of a checkpoint."""
+"""Reads and checks every byte of one checkpoint, and lists all its faults."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,52 +11,25 @@ from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.paths import array_paths
 from jaxckpt.loading.read import fresh_memory, in_batches, schedule
-from jaxckpt.options import Options, or_default
+from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Box, Shape, cell_box, cells, intersect, slabs, tiles, volume, whole
 from jaxckpt.plan.chunks import CHUNK_TARGET
 from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.progress import progress_bar
-from jaxckpt.reporting.text import counted
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import read_current
 from jaxckpt.storage.side_files import SideFile
 
-_log = logging.getLogger("jaxckpt")
 _SMALL_FILE = 2**16  # many of these are read at once
 _Damage = dict[tuple[int, Shape], str]  # what is wrong, by array and chunk
 
 
-def verify(path: str | os.PathLike[str], *, options: Options | None = None) -> None:
-    """Read the whole checkpoint at `path`, and raise `CorruptCheckpointError` listing all the damage found.
-
-    For a format with no checksums it logs a warning, since a changed value there cannot be seen.
-    """
-    settings = or_default(options)
-    read_current(path, settings, lambda source: _verify(source, settings))
-
-
-def _verify(source: Source, options: Options) -> None:
-    if faults := find_faults(source, options):
-        raise CorruptCheckpointError(
-            f"{source.url} is damaged ({counted(len(faults), 'fault')}):",
-            details=[f"  {fault}" for fault in faults],
-            remedy="Copy it again from its origin, or use an earlier checkpoint. select= loads the other "
-            "leaves.",
-        )
-    if not source.checksummed:
-        _log.warning(
-            "%s was read completely, but the %s format has no checksums to check its values against.",
-            source.url,
-            source.format,
-        )
-
-
-def find_faults(source: Source, options: Options) -> list[str]:
-    """Read everything. Returns a line for each fault."""
+def find_faults(source: Source, options: Options, only: Iterable[int] | None = None) -> list[str]:
+    """Read everything, or `only` some arrays and the side files. Returns a line for each fault."""
     faults: list[str] = []
     window, paths = source.store.window, array_paths(source.root)
-    backed = _backed(source, [(array, paths.get(array, "?")) for array in range(len(source.arrays))], faults)
+    arrays = range(len(source.arrays)) if only is None else only
+    backed = _backed(source, [(array, paths.get(array, "?")) for array in arrays], faults)
     leaves = [_stored(source, array, path) for array, path in backed]
     operation = Operation("verify", source.url)
     operation.total = sum(leaf.info.nbytes for leaf in leaves)
@@ -70,7 +41,7 @@ def find_faults(source: Source, options: Options) -> list[str]:
         # A batch reports only its first failure, so each chunk of one that failed is read again alone.
         _read(source, (b for part in again for b in in_batches(source, [part], window)), damage, operation)
         faults += [damage[chunk] for chunk in sorted(damage)]
-        faults += source.file_faults()
+        faults += source.file_faults() if only is None else []
         faults += _side_file_faults([*source.files.values()], operation, options)
     return list(dict.fromkeys(faults))
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.errors import CorruptCheckpointError, StorageError
+from jaxckpt.errors import CheckpointError, CorruptCheckpointError, StorageError
 from jaxckpt.format.arrays import ArrayInfo, ArrayRecord
 from jaxckpt.format.manifest import Manifest
 from jaxckpt.format.nodes import Node
@@ -87,8 +87,9 @@ class Source:
 
     # For an Orbax step with one item: the tree with that item's name if `root` lacks it, or without.
     other_root: Node | None = None
-    # The paths of the items and leaves that Orbax lists, but that cannot be read.
-    absent: Sequence[str] = ()
+    # The items and leaves that Orbax lists but that cannot be read, by path, each with the error for that,
+    # or None if it holds nothing of the user's.
+    absent: Mapping[str, CheckpointError | None] = field(default_factory=dict)
     # For a checkpoint spread over the hosts' own disks, which makes its load collective. For each array it
     # has the grid of its chunks, and is the same on every process. An entry is the one process that may read
     # that chunk, or `ANY_PROCESS`.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from jaxckpt.format.nodes import WRAPPERS, ArrayRef, Branch, Node
 from jaxckpt.format.paths import key_text
@@ -14,10 +14,15 @@ from jaxckpt.storage.base import Pending
 
 def subtree(source: Source, path: str, url: str) -> Source | None:
     """The part of `source` at `path`, or None if it has nothing there."""
-    for root in (source.root, source.other_root):
-        if root is not None and (node := _descend(root, path)) is not None:
-            return _part_of(source, node, url)
-    return None
+    other = source.other_root
+    if (node := _descend(source.root, path)) is None:
+        if not isinstance(other, Branch) or (node := _descend(other, path)) is None:
+            return None
+        named = other.children[0] is source.root  # one root is the other under the name of its item
+        path = path.partition("/")[2] if named else f"{cast(Branch, source.root).keys[0]}/{path}"
+    prefix = path and f"{path}/"
+    absent = {at.removeprefix(prefix): error for at, error in source.absent.items() if at.startswith(prefix)}
+    return dataclasses.replace(_part_of(source, node, url), absent=absent)
 
 
 def _descend(node: Node, path: str) -> Node | None:
@@ -54,7 +59,6 @@ def _part_of(whole: Source, node: Node, url: str) -> Source:
         start_reader=lambda: _Reader(whole.start_reader(), saved),
         manifest=None,
         other_root=None,
-        absent=(),
         chunking=lambda array: whole.chunking(saved[array]),
         check_stored=lambda arrays: whole.check_stored([(saved[array], leaf) for array, leaf in arrays]),
         file_faults=list,  # the checks of the whole checkpoint also cover other leaves

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxckpt.errors import MismatchError
 from jaxckpt.format import limits
 from jaxckpt.format.arrays import ArrayInfo
-from jaxckpt.format.nodes import SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Value
+from jaxckpt.format.nodes import SEQUENCES, WRAPPERS, ArrayRef, Branch, Node, Value, revived
 from jaxckpt.format.paths import Leaf, below, enclosing, joined, key_text, leaves
 from jaxckpt.tree.messages import shown
 from jaxckpt.tree.origins import Origin
@@ -107,13 +107,21 @@ def _saved_leaf(
 
 
 def unboxed(to_load: dict[str, SavedLeaf], occurrences: Sequence[Occurrence]) -> dict[str, SavedLeaf]:
-    """Other formats give a box or variable a level of its own, `value`. Drop it where `like` has one."""
-    moves = {}
+    """Move leaves from where other formats put them to where `like` has them.
+
+    Those give a box or variable a level of its own, `value`, and keep any key, such as a tuple, as its `str`.
+    """
+    moves: dict[str, str] = {}
     for at in occurrences:
-        if at.box is not None and at.path not in to_load:
+        if at.path in to_load:
+            continue
+        names = ["/".join([str(revived(key)) for key in at.exact])]
+        if at.box is not None:
+            inner = below(at.path, at.box)
+            box = names[0].removesuffix(inner).rstrip("/") if inner else names[0]
             for level in ("value", "raw_value"):  # the second is from Flax 0.8's NNX
-                if (longer := joined(at.box, level, below(at.path, at.box))) in to_load:
-                    moves[longer] = at.path
+                names += [joined(at.box, level, inner), joined(box, level, inner)]
+        moves |= {name: at.path for name in names if name in to_load}
     if not moves:
         return to_load
     for at in occurrences:

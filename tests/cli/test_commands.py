@@ -141,6 +141,23 @@ def test_verify_passes_over_a_step_that_a_live_run_deletes(cli):
     assert (result.code, result.rows[-1]) == (0, "No damage in 1 step.")
 
 
+def test_the_function_verifies_a_run_too(cli):
+    fill("run", [1, 2, 3])
+    jaxckpt.verify("run")
+    flip_a_bit("run/1"), Path("run/3/manifest.msgpack").write_bytes(b"")
+    with pytest.raises(
+        jaxckpt.CorruptCheckpointError, match=r"(?s)run/1 is damaged.*run/3 is damaged"
+    ) as caught:
+        jaxckpt.verify("run")
+    assert "run/2" not in str(caught.value)
+
+
+def test_a_file_of_another_kind_is_not_called_damaged(cli):
+    Path("model.gguf").write_bytes(b"GGUF\3\0\0\0")
+    result = cli("verify", "model.gguf")
+    assert (result.code, result.out) == (4, "") and "GGUF" in result.err and "damaged" not in result.err
+
+
 def test_advice_is_for_a_shell(cli):
     fill("run", [1, 2])
     assert cli("diff", "run", "run/1").err.endswith("run/2.\n")

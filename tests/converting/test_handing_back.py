@@ -1,5 +1,6 @@
 """An Orbax run is taken over in the middle, continued, and handed back to the code that began it."""
 
+import json
 import logging
 
 import grain
@@ -8,11 +9,13 @@ import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 from orbax.checkpoint import v1
 
 import jaxckpt
 from jaxckpt import PerProcess, Stateful
-from tests.converting.test_to_orbax import assert_same
+from jaxckpt.cli.main import main
+from tests.converting.test_to_orbax import Model, assert_same
 from tests.rig import mesh_of, on, ramp
 from tests.tree.test_stateful import dataset, loader
 
@@ -158,3 +161,27 @@ def test_any_items_are_written_one_at_a_time(tmp_path, caplog):
         jaxckpt.convert(tmp_path / "c" / name, tmp_path / "back/4" / name, format="orbax")
     assert_same(without_a_warning(caplog, tmp_path / "back", items), items)
     assert_same(jaxckpt.load(tmp_path / "back/4"), items)
+
+
+@pytest.mark.parametrize("source", [None, dataset, loader])
+def test_diff_sees_only_real_changes_across_a_takeover(tmp_path, capsys, source):
+    def items(seed, wrap):
+        state = {"model": nnx.state(Model(seed)), "by": {("a", 1): jnp.ones(2)}, "step": 3, **start()}
+        return {"items": state, **({"iter": wrap(iter(source()))} if source else {})}
+
+    def theirs(item):
+        return (
+            ocp.args.StandardSave(item) if isinstance(item, dict) else grain.checkpoint.CheckpointSave(item)
+        )
+
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=ocp.args.Composite(**{k: theirs(v) for k, v in items(0, lambda x: x).items()}))
+    with jaxckpt.CheckpointManager(tmp_path) as manager:
+        like = items(1, Stateful)
+        like["items"]["model"] = Model(1)
+        manager.save(2, state := manager.resume(like)[0])
+        state["items"]["model"].layers[0].bias[...] += 1
+        manager.save(3, state)
+    for a, b, code in [(1, 2, 0), (2, 1, 0), (1, 3, 1)]:
+        assert main(["diff", str(tmp_path / str(a)), str(tmp_path / str(b)), "--json"]) == code
+        assert [*json.loads(capsys.readouterr().out)["differences"]] == ["items/model/layers/0/bias"] * code

@@ -1,14 +1,16 @@
 """Orbax steps that lack an item, or whose one item is wanted under its name."""
 
+import functools
 import json
 import logging
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from orbax.checkpoint import v1
 
 import jaxckpt
@@ -39,8 +41,56 @@ def test_the_rest_loads_with_a_warning_unless_the_absent_item_is_wanted(publishe
     for arguments in ({"select": "optimizer"}, {"like": both}, {"like": both | {"optimizer": ...}}):
         with pytest.raises(MismatchError, match="optimizer"):
             jaxckpt.load(published, **arguments)
-    jaxckpt.verify(published)
-    jaxckpt.convert(published, tmp_path / "ours")
+
+
+def test_convert_and_verify_raise_unless_the_absent_item_is_left_out(published, tmp_path):
+    convert = functools.partial(jaxckpt.convert, published, tmp_path / "ours", overwrite=True)
+    for call in (convert, functools.partial(jaxckpt.verify, published)):
+        for select in (None, "*", "**/w", "*/w", "optimizer", "!params"):
+            with pytest.raises(CorruptCheckpointError, match="lists optimizer, of which there is no file"):
+                call(select=select)
+        for select in ("params", "p*/w", "!optimizer", ["**/w", "!optimizer"]):
+            call(select=select)
+    with pytest.raises(CorruptCheckpointError, match='select="!optimizer"'):
+        convert(rename={"": "all"}, select="all")
+    convert(rename={"optimizer": None})
+    assert_same(jaxckpt.load(tmp_path / "ours"), {"params": TREE})
+
+
+@pytest.mark.parametrize("below", ["", "state", "state/inner", "inner"])
+def test_a_leaf_from_a_custom_handler_is_not_dropped_or_called_damage(tmp_path, below):
+    v1.save(path := tmp_path / "c", {"inner": TREE})
+    described = json.loads((file := path / "state/_METADATA").read_text())
+    keys = [{"key": key, "key_type": 2} for key in ("inner", "odd")]
+    described["tree_metadata"]["odd"] = {"key_metadata": keys, "value_metadata": {"value_type": "Point"}}
+    file.write_text(json.dumps(described))
+    for call in (jaxckpt.verify, functools.partial(jaxckpt.convert, destination=tmp_path / "out")):
+        with pytest.raises(CorruptCheckpointError, match="custom Orbax handler") as caught:
+            call(path / below)
+        assert "damaged" not in str(caught.value)
+        call(path / below, select=f"!{caught.value.leaf}")
+    assert len(jaxckpt.inspect(tmp_path / "out").leaves) == 1
+
+
+@pytest.mark.parametrize("format", ["orbax", "flax"])
+def test_keys_that_were_stored_as_text_fit_their_like(tmp_path, format):
+    def make(value):
+        return {"mass": {("mu", "tau"): jnp.full(2, value), ("e", 1): jnp.full(1, value)}, "by": {0.5: value}}
+
+    if format == "orbax":
+        ocp.PyTreeCheckpointer().save(tmp_path / "c", {**make(1.0), "box": {(1, 2): nnx.Param(jnp.ones(1))}})
+        assert (
+            jaxckpt.load(tmp_path / "c", {"box": {(1, 2): nnx.Param(jnp.zeros(1))}}, select="box")["box"][
+                1, 2
+            ][0]
+            == 1
+        )
+    else:
+        (tmp_path / "c").write_bytes(serialization.to_bytes(make(1.0)))
+    np.testing.assert_equal(
+        jax.device_get(jaxckpt.load(tmp_path / "c", make(0.0), select=["mass", "by"])),
+        jax.device_get(make(1.0)),
+    )
 
 
 def test_an_incomplete_item_or_none_at_all_is_damage(published, web):
@@ -60,6 +110,8 @@ def test_a_step_that_lists_googles_descriptor_still_loads_into_its_tree(tmp_path
     file.write_text(json.dumps(step))
     assert_same(jaxckpt.load(tmp_path / "c"), {"state": TREE})
     assert_same(jaxckpt.load(tmp_path / "c", {"w": np.zeros(2)}), TREE)
+    for select in (None, "!descriptor"):
+        jaxckpt.verify(tmp_path / "c", select=select)
 
 
 def test_one_resume_call_fits_a_one_item_run_and_the_steps_after_it(tmp_path):

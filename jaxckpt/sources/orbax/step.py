@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Container, Sequence
 from typing import Any
@@ -44,8 +43,6 @@ from jaxckpt.sources.untrusted import (
     read_whole,
 )
 from jaxckpt.storage.base import Store
-
-_log = logging.getLogger("jaxckpt")
 
 _TREE_FILES = (ORBAX_TREE, ORBAX_AGGREGATE, ocdbt.MANIFEST, "_sharding")
 _ITEM_FILES = (
@@ -92,22 +89,26 @@ def open_orbax(store: Store, names: Sequence[str] | None, options: Options) -> S
             remedy="If it is a copy, copy all of it again from its origin.",
             file=store.where(f"{absent[0]}/{ORBAX_TREE}" if absent else ORBAX_TREE),
         )
-    if absent:
-        _log.warning("%s lists %s, of which there is no file. The rest is read.", store.url, some(absent))
+    for name in absent:
+        if name == _DESCRIPTOR:
+            found.absent[name] = None
+        else:
+            found.leave_out(name, "of which there is no file", CorruptCheckpointError)
     by_name, first = Branch("dict", tuple(nodes), (*nodes.values(),)), next(iter(nodes.values()))
     if len(items) == 1 and not absent:
-        return _source(found, first, None if "" in items else by_name, absent)
+        return _source(found, first, None if "" in items else by_name, f"{next(iter(items))}/")
     # Removing an item leaves the paths of the others as they were.
-    return _source(found, by_name, first if len(items) == 1 and absent == [_DESCRIPTOR] else None, absent)
+    return _source(found, by_name, first if len(items) == 1 and absent == [_DESCRIPTOR] else None)
 
 
 def open_references(folder: Store, name: str, scanned: Scanned, options: Options) -> Source:
     """The msgpack file `name`, with the arrays that it keeps in Zarr folders beside it."""
     found = StepArrays(folder, options)
-    return _source(found, read_references(found, name, scanned), None, ())
+    return _source(found, read_references(found, name, scanned), None)
 
 
-def _source(found: StepArrays, root: Node, other_root: Node | None, absent: Sequence[str]) -> Source:
+def _source(found: StepArrays, root: Node, other_root: Node | None, item: str = "") -> Source:
+    """`item` is what `root` lacks of the paths in `found`."""
     with parsing(found.store, ""):
         check_paths(root)
     store, options, stored = found.store, found.options, found.arrays
@@ -131,7 +132,7 @@ def _source(found: StepArrays, root: Node, other_root: Node | None, absent: Sequ
         start_reader=lambda: OrbaxReader(store, stored, options),
         metadata=found.metadata,
         other_root=other_root,
-        absent=absent,
+        absent={path.removeprefix(item): error for path, error in found.absent.items()},
         chunking=chunking,
         check_stored=check,
     )
@@ -190,7 +191,7 @@ def _item(found: StepArrays, folder: str, handler: str, files: Sequence[str]) ->
             remedy="If it is a copy, copy all of it again from its origin.",
             file=store.where(folder + ORBAX_TREE),
         )
-    _log.warning("Leaving out %s: the handler %s wrote it.", store.where(folder), brief(handler))
+    found.leave_out(folder.rstrip("/"), f"which the handler {brief(handler)} wrote")
     return None
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxckpt.errors import CheckpointError
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.options import Options
@@ -28,6 +29,7 @@ from jaxckpt.sources.orbax.zarr_arrays import ZarrArray, parse_array
 from jaxckpt.sources.raw import Scanned, raw_array
 from jaxckpt.sources.untrusted import (
     Malformed,
+    UnreadFormatError,
     brief,
     check_count,
     check_depth,
@@ -66,6 +68,12 @@ class StepArrays:
     arrays: list[ZarrArray | StoredArray] = field(default_factory=list)
     shardings: Shardings = field(default_factory=Shardings)
     metadata: Any = None
+    absent: dict[str, CheckpointError | None] = field(default_factory=dict)  # by path from the step
+
+    def leave_out(self, path: str, reason: str, kind: type[CheckpointError] = UnreadFormatError) -> None:
+        problem = f"{self.store.url} lists {path}, {reason}."
+        _log.warning("%s The rest can be read.", problem)
+        self.absent[path] = kind(problem, leaf=path)
 
     def add(self, info: ArrayInfo, array: ZarrArray | StoredArray) -> ArrayRef:
         self.infos.append(info)
@@ -271,11 +279,7 @@ class _Tree:
         if isinstance(location, WholeFile):
             location = location.located(self._store, _ZARR_METADATA_BYTES)
         if location is None and leaf.kind not in _ARRAYS:
-            _log.warning(
-                "Leaving out %s: a custom Orbax handler wrote it, as %s.",
-                leaf.path,
-                brief(leaf.kind),
-            )
+            self._found.leave_out(leaf.path, f"which a custom Orbax handler wrote, as {brief(leaf.kind)}")
             return None
         if location is None:
             key = where + file if database is None else self._folder + below + ocdbt.MANIFEST
