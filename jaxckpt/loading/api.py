@@ -132,12 +132,12 @@ def load_from(
 ) -> Any:
     """`load`, from a checkpoint that may be `opened` already. `args` has no "options"."""
     _check_arguments(like, args)
-    migrations, init = resuming or Resuming()
+    migrations = resuming.migrations if resuming else ()
 
     def read(args: LoadArgs, sharing: Sharing | None, source: Source) -> Any:
         # No object's state is set until every process has its tree.
         with sharing.step() if sharing else contextlib.nullcontext():
-            loading, build = _prepare(source, like, args, options, operation, sharing, init)
+            loading, build = _prepare(source, like, args, options, operation, sharing, resuming)
             with progress_bar(f"Loading {source.url}", operation, options):
                 leaves = loading.run()
             with stateful.deferred() as changes:
@@ -282,7 +282,7 @@ def _prepare(
     options: Options,
     operation: Operation,
     sharing: Sharing | None = None,
-    init: Callable[[], Any] | None = None,
+    resuming: Resuming | None = None,
 ) -> tuple[Load, Build]:
     """Match the checkpoint with `like`, and place and plan its leaves."""
     matching: Any = {name: value for name, value in args.items() if name != "rules"}
@@ -291,7 +291,8 @@ def _prepare(
     matching.update(process=process(options), weak_from_like=not source.records_weak_types)
     if source.format != "jaxckpt":
         matching["equal"] = functools.partial(same_bytes, source)
-    built = []
+    built, init = [], resuming.init if resuming else None
+    matching["resuming"] = resuming is not None
 
     def initial() -> Any:
         built.append(True)

@@ -97,6 +97,7 @@ def match(
     absent: Iterable[str] = (),  # paths that `select` may exclude, though nothing is saved there
     equal: Equal | None = None,  # for a format that does not record ties
     init: Callable[[], Any] | None = None,  # gives values to the abstract leaves that are not loaded
+    resuming: bool = False,
 ) -> Match:
     """Match the description `root` with `like`, or with itself if `like` is None. Raises MismatchError."""
     if like is None and (cast or resize):
@@ -104,7 +105,7 @@ def match(
     chosen = None if select is None else selection(select, "select")
     stored = leaves(root)
     offered = renamed(stored, arrays, rename, where)
-    index = SavedPaths(root, offered, process[1])
+    index = SavedPaths(root, offered, process[1], resuming)
     flat = flatten(... if like is None else like, "`like`", process[0], index)
     occurrences = flat.occurrences if like is None else named(flat.occurrences, stored)
     paths = [at.path for at in occurrences]

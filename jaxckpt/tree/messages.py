@@ -15,6 +15,7 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import EnumMember, Placeholder, ScalarType
 from jaxckpt.format.paths import below, enclosing, joined
 from jaxckpt.reporting.text import array_text, printable, shortened, some
+from jaxckpt.tree.keras_names import OPTIMIZER
 from jaxckpt.tree.template import Flattened, Template, TemplateLeaf, containers
 
 _LIKE = "The second argument is `like`, a tree for the result to resemble."
@@ -126,6 +127,11 @@ def like_advice(
     """What the caller may have meant by a `like` that does not fit."""
     surplus = [d.path for d in differences if d.only_in == "checkpoint"]
     advice = [] if any_matched else _argument_advice(like, flat.root)
+    if any(OPTIMIZER in d.path.split("/") for d in differences):
+        advice += [
+            "A Keras model must first be compiled, with the optimizers that were saved.",
+            f'To take only its weights, pass select="!**/{OPTIMIZER}".',
+        ]
     return advice + _blank_advice(flat.root, surplus) + _tracer_advice(flat, surplus)
 
 

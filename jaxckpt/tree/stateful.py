@@ -66,15 +66,15 @@ def is_keras(obj: Any) -> bool:
     return is_instance(obj, "keras", "Model") and not hasattr(obj, "set_state")
 
 
-def like_of(obj: Any, is_saved: Callable[[str], bool]) -> Any:
-    """What stands for `obj` in `like`.
+def like_of(obj: Any, saved: Callable[[], Sequence[str]], resuming: bool) -> tuple[Any, Callable[[Any], Any]]:
+    """What stands for `obj` in `like`, and a function from what is loaded there to its state.
 
     Plain state, such as a shuffle buffer, may differ in shape from what was saved, and so is taken as saved.
-    JAX arrays and classes are checked and placed as in any other subtree.
+    JAX arrays and classes are checked and placed as in any other subtree. `saved` gives the saved paths.
     """
     if is_keras(obj):
-        return keras.like_of(obj, is_saved)
-    return ... if _is_plain(state := state_of(obj)) else state
+        return keras.like_of(obj, saved(), resuming)
+    return ... if _is_plain(state := state_of(obj)) else state, lambda loaded: loaded
 
 
 def from_grain(

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from jaxckpt.format import limits
 from jaxckpt.format.nodes import GRAIN_FILE, WRAPPERS, ArrayRef, Branch, Node, Value, imported_class, revived
-from jaxckpt.format.paths import Leaf, distinct, joined, key_text, nodes_by_path
+from jaxckpt.format.paths import Leaf, below, distinct, joined, key_text, nodes_by_path
 from jaxckpt.tree import flax, stateful
 from jaxckpt.tree.containers import (
     BY_NAME,
@@ -78,9 +78,10 @@ Ties = dict[int, tuple[Node, Template]]
 class SavedPaths:
     """What is saved at a path. Most loads never ask, so it is indexed on first use."""
 
-    def __init__(self, root: Node, renamed: Mapping[str, Any], processes: int) -> None:
+    def __init__(self, root: Node, renamed: Mapping[str, Any], processes: int, resuming: bool) -> None:
         """`renamed` has the SavedLeaf at each path."""
         self._root, self._renamed, self.processes = root, renamed, processes  # processes that are loading
+        self.resuming = resuming
 
     @functools.cached_property
     def nodes(self) -> dict[str, Node]:
@@ -94,6 +95,9 @@ class SavedPaths:
         prefix = path and path + "/"
         i = bisect.bisect_left(self._sorted, prefix)
         return self._sorted[i][:-1] if i < len(self._sorted) and self._sorted[i].startswith(prefix) else None
+
+    def leaves_below(self, path: str) -> list[str]:
+        return [below(leaf, path) for leaf in self._renamed if not path or leaf.startswith(path + "/")]
 
     def has_leaves(self, path: str) -> bool:
         return self.first_leaf(path) is not None
@@ -196,9 +200,9 @@ class _Walk(NamedTuple):
             )
         if x is not wrapper or not saved.has(path):
             return None
-        like = stateful.like_of(obj, lambda key: saved.has(joined(path, key)))
+        like, as_state = stateful.like_of(obj, lambda: saved.leaves_below(path), saved.resuming)
         child = self.template(like, texts, depth + 1)
-        return Template(lambda _: x, [child], change=lambda state: [Change(path, obj, state)])
+        return Template(lambda _: x, [child], change=lambda loaded: [Change(path, obj, as_state(loaded))])
 
 
 def _resharding(like: PerProcess[Any], path: str) -> Template:
@@ -208,6 +212,8 @@ def _resharding(like: PerProcess[Any], path: str) -> Template:
     def rebuild(children: Sequence[Any]) -> Any:
         if (saved := children[0]) is ...:  # `select` leaves it out
             return like
+        if type(saved) is dict:  # a `rename` function moved its leaves one by one
+            saved = [saved[key] for key in sorted(saved, key=int)]
         assert like.reshard is not None
         value = stateful.resharded(like.reshard, saved.value if type(saved) is PerProcess else saved, path)
         return PerProcess(_with_wrappers(like.value, value, path, changes), like.reshard)

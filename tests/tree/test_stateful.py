@@ -1,5 +1,6 @@
 """A Stateful is saved as its state, and gets a saved one only from a load that has wholly succeeded."""
 
+import collections
 import dataclasses
 import itertools
 
@@ -65,6 +66,45 @@ def test_a_grain_iterator_goes_on_from_where_it_was_at_the_call(tmp_path, source
     assert jaxckpt.load(tmp_path, like)["data"] is like["data"]
     assert take(fresh) == following
     assert jaxckpt.load(tmp_path)["data"] == state
+
+
+@pytest.mark.parametrize("kind", ["PCG64", "MT19937", "Philox", "SFC64"])
+def test_a_numpy_generator_goes_on_alike(tmp_path, kind):
+    rng, fresh = (np.random.Generator(getattr(np.random, kind)(seed)) for seed in (1, 2))
+    rng.integers(9, dtype="uint32")  # which leaves half of a draw for the next
+    jaxckpt.save(tmp_path / "a", {"rng": Stateful(rng)})
+    jaxckpt.load(tmp_path / "a", {"rng": Stateful(fresh)})
+    assert (
+        fresh.integers(2**32, size=9, dtype="uint32").tolist()
+        == rng.integers(2**32, size=9, dtype="uint32").tolist()
+    )
+    with pytest.raises(ValueError, match="Stateful at `rng`"):
+        jaxckpt.load(tmp_path / "a", {"rng": Stateful(np.random.Generator(np.random.PCG64DXSM()))})
+    with pytest.raises(UnsupportedTypeError, match=r"jaxckpt\.Stateful"):
+        jaxckpt.save(tmp_path / "b", {"rng": rng})
+
+
+class Sampler:
+    """It has the methods of PyTorch's objects, and like them gives out its own containers."""
+
+    def __init__(self, *seen):
+        self.state = collections.OrderedDict(seen=list(seen))
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state["seen"][:] = state["seen"]
+        assert min(self.state["seen"], default=0) >= 0
+
+
+def test_state_dict_is_used_and_an_object_that_fails_half_way_is_put_back(tmp_path):
+    jaxckpt.save(tmp_path, [Stateful(Sampler(1, 2)), Stateful(Sampler(-1))])
+    like = [Stateful(Sampler()), Stateful(Sampler(7))]
+    with pytest.raises(AssertionError, match="Stateful at `1`"):
+        jaxckpt.load(tmp_path, like)
+    assert [each.obj.state["seen"] for each in like] == [[], [7]]
+    assert jaxckpt.load(tmp_path, like, select="0")[0].obj.state["seen"] == [1, 2]
 
 
 def test_it_is_stored_exactly_as_the_plain_state_is(tmp_path):
