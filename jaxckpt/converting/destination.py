@@ -29,13 +29,12 @@ from jaxckpt.format.layout import ZARR_JSON
 from jaxckpt.runtime.workers import REQUESTS, Workers
 from jaxckpt.sources.names import ORBAX_SUCCESS, UNFINISHED, format_of_suffix
 from jaxckpt.sources.untrusted import expect, inside, parsing, read_object
-from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Bytes, InDoubtError, Queue, Store, Write
 from jaxckpt.storage.local import failing
 from jaxckpt.storage.side_files import SideFile
 
 _log = logging.getLogger("jaxckpt")
-_STAGED_WEIGHTS = re.compile(r"model[^/]*\.[0-9a-f]{12}\.partial")  # as `streamed.create` names them
+_STAGED_WEIGHTS = re.compile(r"model[^/]*\.[0-9a-f]{12}\.partial")  # as `Store.create` names them
 Parts = Iterable[Bytes | bytes]
 
 
@@ -118,7 +117,7 @@ class Destination:
             raise self._overtaken()
 
     def _create(self, key: str, parts: Parts, replace: bool) -> None:
-        if not streamed.create(self.folder, key, parts, replace=replace):
+        if not self.folder.create(key, parts, replace=replace):
             raise self._overtaken()
 
     def _overtaken(self) -> CheckpointExistsError:

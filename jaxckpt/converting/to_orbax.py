@@ -29,7 +29,6 @@ from jaxckpt.reporting.text import some
 from jaxckpt.saving.plan import chunk_target
 from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, UNFINISHED, step_of
 from jaxckpt.sources.untrusted import read_object
-from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Store
 
 _log = logging.getLogger("jaxckpt")
@@ -106,4 +105,4 @@ def _write(layout: _Layout, contents: Contents, destination: Destination, option
 
 
 def _describe(folder: Store, step: Mapping[str, Any]) -> None:
-    streamed.create(folder, ORBAX_STEP, [json.dumps(step).encode()], replace=True)
+    folder.create(ORBAX_STEP, [json.dumps(step).encode()], replace=True)

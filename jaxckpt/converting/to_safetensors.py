@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,7 +27,6 @@ from jaxckpt.reporting.text import size_text, some
 from jaxckpt.runtime.streaming import batched
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.safetensors import DTYPES, HEADER_BYTES
-from jaxckpt.storage import streamed
 
 _log = logging.getLogger("jaxckpt")
 FILE_BYTES = 5 * 10**9  # a folder's files are split at this size
@@ -129,7 +127,7 @@ def _is_text(value: Any) -> bool:
 
 def _split(tensors: Sequence[_Tensor], destination: Destination, one_file: bool) -> list[list[_Tensor]]:
     """The tensors of each file. The widest elements go first, so that every tensor is aligned."""
-    allowed = streamed.largest_file(destination.folder) or math.inf
+    allowed = destination.folder.largest_file
     most = int(2**62 if one_file else min(FILE_BYTES, allowed))
     groups = list(batched(tensors, lambda tensor: tensor.info.nbytes, most))
     for group, nbytes in groups:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -124,6 +124,10 @@ class Store(Protocol):
         """The size above which a file of small chunks is better split in two."""
 
     @property
+    def largest_file(self) -> int:
+        """The most that `create` takes within the memory limit."""
+
+    @property
     def renames(self) -> bool:
         """Whether another process can stop a `publish` or `withdraw`, by removing what it has staged."""
 
@@ -192,6 +196,12 @@ class Store(Protocol):
 
         `ready` is called just before that step, and may raise to stop it. By then a store that `renames` has
         written `staging`. Any other has noted the state of `key`, and returns False if that changes.
+        """
+
+    def create(self, key: str, parts: Iterable[Bytes | bytes], *, replace: bool = False) -> bool:
+        """`publish` for parts that arrive one at a time, and that together may be larger than memory.
+
+        A folder stages them as `<name>.<12 hexadecimal digits>.partial`.
         """
 
     def duplicate(self, pairs: Sequence[tuple[str, str]], progress: Callable[[], None]) -> Sequence[bool]:

@@ -9,14 +9,14 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from jaxckpt.errors import StorageError
 from jaxckpt.options import Options
 from jaxckpt.runtime import memory
-from jaxckpt.storage.base import Entry, NotDurableError, Queue
+from jaxckpt.storage.base import Bytes, Entry, NotDurableError, Queue
 from jaxckpt.storage.failures import failure, storage_error
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -27,6 +27,7 @@ _NO_FOLDER_SYNC = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 NO_SPACE = {errno.ENOSPC, errno.EDQUOT}
 _NOT_OURS_TO_SYNC = {errno.EACCES, errno.EPERM, errno.EROFS}
 _FOLDER_STAYS = {errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY}
+_WRITE_BEHIND = 2**24
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class LocalStore:
     options: Options
     cheap_requests = renames = True
     largest_pack = 2**28
+    largest_file = 2**63
 
     @property
     def window(self) -> int:
@@ -212,14 +214,30 @@ class LocalStore:
     def publish(
         self, key: str, data: bytes, *, staging: str, replace: bool, ready: Callable[[], None] | None = None
     ) -> bool:
-        path, staged = self.where(key), self.where(staging)
+        return self._publish(self.where(key), self.where(staging), [data], replace, ready)
+
+    def create(self, key: str, parts: Iterable[Bytes | bytes], *, replace: bool = False) -> bool:
+        folder, name = os.path.split(path := self.where(key))
+        staged = os.path.join(folder, f"{name[:40]}.{os.urandom(6).hex()}.partial")
+        created = self._publish(path, staged, parts, replace, None)
+        _sync_ancestors(folder)
+        return created
+
+    @staticmethod
+    def _publish(
+        path: str,
+        staged: str,
+        parts: Iterable[Bytes | bytes],
+        replace: bool,
+        ready: Callable[[], None] | None,
+    ) -> bool:
         folder = os.path.dirname(path)
         new = [name for name in {folder, os.path.dirname(staged)} if not os.path.isdir(name)]
         try:
             with failing(staged, "write"):
                 for name in new:
                     os.makedirs(name, exist_ok=True)
-                _write_synced(staged, data)
+            _write_synced(staged, parts)
             if new:
                 _sync_ancestors(folder)
             if ready:
@@ -227,7 +245,7 @@ class LocalStore:
             with failing(path, "write"):
                 if replace:
                     os.replace(staged, path)
-                elif not create_file(staged, path):
+                elif not _create_file(staged, path):
                     return False
         finally:
             with contextlib.suppress(OSError):
@@ -286,16 +304,30 @@ def _write_new(path: str, data: bytes) -> None:
         file.write(data)
 
 
-def _write_synced(path: str, data: bytes) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)  # one left by a crash may be a hard link to the published file
-    with open(path, "xb") as file:
-        file.write(data)
-        file.flush()
-        sync_file(file.fileno())
+def _write_synced(path: str, parts: Iterable[Bytes | bytes]) -> None:
+    with failing(path, "write"):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)  # one left by a crash may be a hard link to the published file
+        file = open(path, "xb")  # noqa: SIM115 - an error from `parts` is not a failed write
+    try:
+        started = 0
+        for part in parts:
+            with failing(path, "write"):
+                file.write(memoryview(part))  # type: ignore[arg-type]
+                if (behind := file.tell() - started) >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
+                    # This starts the disk on these bytes, which it would otherwise leave until the sync.
+                    os.posix_fadvise(file.fileno(), started, behind, os.POSIX_FADV_DONTNEED)
+                    started += behind
+        with failing(path, "write"):
+            file.flush()
+            sync_file(file.fileno())
+            file.close()
+    finally:
+        with contextlib.suppress(OSError):
+            file.close()
 
 
-def create_file(staged: str, path: str) -> bool:
+def _create_file(staged: str, path: str) -> bool:
     """Give the staged file the name `path`, unless that is taken."""
     try:
         os.link(staged, path)

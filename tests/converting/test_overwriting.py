@@ -14,7 +14,6 @@ import safetensors.numpy
 import jaxckpt
 from jaxckpt import CheckpointExistsError, Options
 from jaxckpt.converting import to_safetensors
-from jaxckpt.storage import streamed
 from jaxckpt.storage.locate import open_store
 from tests.rig import assert_holds, ramp
 
@@ -45,7 +44,7 @@ def contents(url):
 
 def add(url, files):
     for name, text in files.items():
-        assert streamed.create(open_store(url, Options()), name, [text.encode()])
+        assert open_store(url, Options()).create(name, [text.encode()])
 
 
 def holds(url, tree):
