@@ -111,10 +111,25 @@ class Search:
 
     def in_static(self, holder: Any, static: Sequence[tuple[Any, Any]]) -> Checksums:
         """The checksums of the arrays in the `static` pairs of a container. Raises Unsupported."""
-        if not any(self.states(value) for _, value in static):
+        if not self._any([value for _, value in static]):
             return {}
         named = named_static(holder, static)
         return _checksums([(str(key), s) for key, value in named for s in self.states(value) if s.is_array])
+
+    def _any(self, values: Iterable[Any]) -> bool:
+        """Whether there is state in `values`. Each layer has tuples of its own, but what is in them is shared."""
+        for x in values:
+            if type(x) in BASIC:
+                continue
+            if type(x) is tuple:
+                found = self._any(x)
+            elif id(x) not in self._found and is_instance(x, "flax.nnx", "GraphDef"):
+                found = self._any([value for _, value in _static_attributes(x)])
+            else:
+                found = bool(self.states(x))
+            if found:
+                return True
+        return False
 
 
 def check_unchanged(previous: Mapping[str, str] | None, now: Mapping[str, str]) -> None:
@@ -252,9 +267,8 @@ def _inside(at: _Reached) -> Iterator[_Reached]:
         items = ((None, item) for item in x)
     elif isinstance(x, _OPAQUE) or is_instance(x, "jax.tree_util", "PyTreeDef"):
         items = ((None, item) for item in gc.get_referents(x))
-    elif is_instance(x, "flax.nnx", "GraphDef"):  # which is large, and has values only in static attributes
-        items = [(key, kind.value) for key, kind in x.attributes if hasattr(kind, "value")]
-        yield from (at._replace(value=v, step=f".{k}", parent=at) for k, v in items if type(v) not in BASIC)
+    elif is_instance(x, "flax.nnx", "GraphDef"):
+        yield from (at._replace(value=item, step=f".{key}", parent=at) for key, item in _static_attributes(x))
         return
     elif isinstance(x, threading.local):
         items = vars(x).items()
@@ -290,6 +304,12 @@ def _inside(at: _Reached) -> Iterator[_Reached]:
         pythons = str(name).startswith("__") and name != "__wrapped__" and not is_array(item)
         if not pythons and (not wrapper or callable(item)):
             yield _Reached(item, f".{name}", at, captured, variable)
+
+
+def _static_attributes(graphdef: Any) -> list[tuple[Any, Any]]:
+    """All that may hold state in a GraphDef, which is large."""
+    values = [(key, getattr(kind, "value", None)) for key, kind in graphdef.attributes]
+    return [item for item in values if type(item[1]) not in BASIC and item[0] != "_pytree__nodes"]
 
 
 def _is_users_object(x: Any) -> bool:
