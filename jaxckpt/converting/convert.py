@@ -25,6 +25,7 @@ from jaxckpt.storage.locate import open_store
 from jaxckpt.storage.side_files import SideFile
 from jaxckpt.tree.patterns import Transform
 from jaxckpt.tree.surgery import Rename
+from jaxckpt.tree.unsaved import left_out_of
 
 _log = logging.getLogger("jaxckpt")
 Format = Literal["jaxckpt", "zarr", "safetensors", "orbax"]
@@ -163,6 +164,8 @@ class _Writing:
         if format != "orbax":
             writer = write_zarr if format == "zarr" else write_safetensors
         writer(contents, destination, options)
+        if unsaved := list(left_out_of(contents.root)):  # only our own format can check them on loading
+            _log.warning("%s lacks %s, which the tree holds outside its leaves.", store.url, some(unsaved))
         if left_out := [name for name in source.files if name not in contents.files]:
             _log.warning(
                 "%s is one file, so the source's files were not written: %s.", store.url, some(left_out)

@@ -34,7 +34,7 @@ from jaxckpt.tree.containers import Unsupported, attributes, is_abstract, is_arr
 
 Checksums = dict[str, str]  # by path
 UNKNOWN = ""  # the checksum of an array that has no values, as it is abstract, traced or deleted
-TO_SAVE_IT = "Make it a leaf of the tree, or teach jaxckpt its holder's type with `jaxckpt.register`."
+_TO_SAVE_IT = "Make it a leaf of the tree, or teach jaxckpt its holder's type with `jaxckpt.register`."
 
 # These libraries keep state in arrays, so a plain number in one of their callables is only a setting.
 _LIBRARIES = frozenset({"jax", "jaxlib", "numpy", "flax", "optax", "equinox", "keras"})
@@ -117,7 +117,7 @@ class Search:
         return _checksums([(str(key), s) for key, value in named for s in self.states(value) if s.is_array])
 
     def _any(self, values: Iterable[Any]) -> bool:
-        """Whether there is state in `values`. Each layer has tuples of its own, but what is in them is shared."""
+        """Whether there is state in `values`. Layers have tuples of their own, but share what is in them."""
         for x in values:
             if type(x) in BASIC:
                 continue
@@ -140,7 +140,7 @@ def check_unchanged(previous: Mapping[str, str] | None, now: Mapping[str, str]) 
         raise MismatchError(
             f"{some(changed)} changed since the last save, but would not be saved: callables, static fields "
             "and other attributes come from `like`.",
-            remedy=TO_SAVE_IT,
+            remedy=_TO_SAVE_IT,
             leaf=changed[0],
         )
 
@@ -178,15 +178,17 @@ def _checksum(x: Any) -> str:
     if _is_in_a_file(x) and math.prod(x.shape) > _LARGEST_IN_A_FILE:
         return array_text(x.dtype, x.shape)
     if not is_instance(x, "jax", "Array"):
-        value = x[...] if is_instance(x, "jax", "Ref") else x
-        array = np.asarray(value, order="C")
+        try:
+            array = np.asarray(x[...] if is_instance(x, "jax", "Ref") else x, order="C")
+        except Exception as error:
+            raise Unsupported(f"a {type(x).__name__} that NumPy cannot read ({error})", _TO_SAVE_IT) from None
         data = repr(array.tolist()).encode() if array.dtype.hasobject else array.reshape(-1).view(np.uint8)
         return f"{array_text(array.dtype, array.shape)} {crc32c(data):08x}"
     if (key := id(x)) not in _known:
         if x.is_deleted():
             return UNKNOWN
         if not x.is_fully_addressable and not x.is_fully_replicated:
-            raise Unsupported("an array that is spread over several processes", TO_SAVE_IT)
+            raise Unsupported("an array that is spread over several processes", _TO_SAVE_IT)
         jax = sys.modules["jax"]
         with jax.transfer_guard("allow"):
             host = np.asarray(x if isinstance(x.dtype, np.dtype) else jax.random.key_data(x))
@@ -270,6 +272,8 @@ def _inside(at: _Reached) -> Iterator[_Reached]:
     elif is_instance(x, "flax.nnx", "GraphDef"):
         yield from (at._replace(value=item, step=f".{key}", parent=at) for key, item in _static_attributes(x))
         return
+    elif module.startswith("jax.") and type(x).__name__.endswith("Jaxpr"):  # which captures as a closure does
+        yield _Reached(getattr(x, "consts", None), ".consts", at, True, False)
     elif isinstance(x, threading.local):
         items = vars(x).items()
     elif isinstance(x, functools.partial):

@@ -20,6 +20,7 @@ import optax
 import pytest
 from flax import linen, nnx, struct
 from flax.training.train_state import TrainState
+from jax.extend.core import jaxpr_as_fun
 
 import jaxckpt
 from jaxckpt.errors import CoordinationError, MismatchError, UnsupportedTypeError
@@ -168,6 +169,7 @@ def in_list(item):
 LEFT_OUT = {
     "closure": (lambda w: lambda x: w * x, "f/w"),
     "jit": (lambda w: jax.jit(lambda x: w * x), "/w"),
+    "jaxpr": (lambda w: jaxpr_as_fun(jax.make_jaxpr(lambda x: w * x)(1.0)), "f/args/0/consts/0"),
     "default": (lambda w: lambda x, w=w: w * x, "f/__defaults__/0"),
     "keyword default": (lambda w: lambda x, *, w=w: w * x, "f/__kwdefaults__/w"),
     "captured scalar": (lambda w: (lambda mean: lambda x: x - mean)(w.mean()), "f/mean"),
@@ -259,6 +261,20 @@ def test_the_check_survives_a_conversion_and_holds_for_a_subtree(tmp_path):
     assert jaxckpt.load(tmp_path / "b/model", Scaled(np.zeros(2), np.ones(2))).w.tolist() == [1, 1]
     with pytest.raises(MismatchError, match="mean"):
         jaxckpt.load(tmp_path / "b/model", Scaled(np.zeros(2), np.zeros(2)))
+
+
+def test_an_export_names_what_it_lacks(tmp_path, caplog):
+    jaxckpt.export(tmp_path / "m.safetensors", {"model": Scaled(np.ones(2), np.ones(2))})
+    assert "lacks model/mean" in caplog.text
+
+
+def test_an_array_that_cannot_be_read_is_refused():
+    class Remote:
+        def __array__(self, *args, **kwargs):
+            raise RuntimeError("it is elsewhere")
+
+    with pytest.raises(UnsupportedTypeError, match=r"`x` .* Remote that NumPy cannot read .* at `mean`"):
+        describe({"x": Scaled(1, Remote())})
 
 
 def test_an_optimizers_learning_rate_may_change():
