@@ -5,12 +5,13 @@ The state has the shapes of Llama-3.2-1B with Adam: 11.5 GiB in 438 leaves, shar
 
 from __future__ import annotations
 
-import contextlib
+import gc
 import itertools
 import mmap
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ import numpy as np
 
 from bench import workloads
 from bench.contenders import contender
-from bench.timing import Figures
+from bench.timing import Figures, timed
 from bench.workloads import Tree
 
-_STEPS = 2  # a stall is what a save adds to this many
+_STEPS = 2  # between looks at whether a save has ended
+_SHRINK = 16  # each axis of a simulated state, so that it has 1/256 of the bytes
 
 
 def llama(width: int, layers: int) -> Tree:
@@ -47,7 +49,10 @@ def random_state(like: Tree) -> Tree:
 
 
 def training(name: str, folder: str, loads: int, **options: Any) -> Iterator[Figures]:
-    """One save in each round, the first in a fresh process, and a checked load in the first `loads`."""
+    """One save in each round, the first in a fresh process, and a checked load in the first `loads`.
+
+    Training goes on until the save has ended, and the stall is all the time that the save adds to it.
+    """
     real = jax.default_backend() != "cpu"  # otherwise a dry run
     like = llama(2048, 16) if real else llama(128, 2)
     subject, state = contender(name, **options), random_state(like)
@@ -73,10 +78,12 @@ def training(name: str, folder: str, loads: int, **options: Any) -> Iterator[Fig
         path, expected = Path(folder, f"{name}{turn}"), _sums(state)
         began = time.perf_counter()
         wait = subject.save(path, state)
-        state = steps(state)
-        figures = {"stall": max(time.perf_counter() - began - alone, 1e-3)}
-        wait()
-        figures |= {"save": time.perf_counter() - began, "kept GiB": (_resident() - before) / 2**30}
+        with ThreadPoolExecutor(1) as waiter:
+            ended, count = waiter.submit(_time_after, wait), 0
+            while not (count and ended.done()):
+                state, count = steps(state), count + 1
+        figures = {"stall": max(time.perf_counter() - began - count * alone, 1e-3)}
+        figures |= {"save": ended.result() - began, "kept GiB": (_resident() - before) / 2**30}
         figures["dry run"] = not real
         if turn < loads:
             began = time.perf_counter()
@@ -116,31 +123,86 @@ def compression(name: str, folder: str) -> Iterator[Figures]:
         shutil.rmtree(path)
 
 
-def simulated(folder: str, snapshot: str) -> Iterator[Figures]:
-    """What each save asks of a simulated GPU, with a model of half the width. It only counts."""
+def sharded_leaves(folder: str) -> Iterator[Figures]:
+    """Python's share: Llama-8B's 873 leaves with Adam, a few KiB each, and all sharded over the CPU devices.
+
+    The `unit` is the least that any checkpointer does, which is to ask JAX for each shard's bytes.
+    """
+    sharding = jax.NamedSharding(workloads.make_mesh(jax.device_count(), 1), jax.P("data"))
+    like = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((64,) * a.ndim, a.dtype, sharding=sharding), _llama_8b(32, _SHRINK)
+    )
+    subject, state = contender("native"), random_state(like)
+    step = jax.jit(lambda tree: jax.tree.map(lambda a: a + 1, tree))
+    for turn in itertools.count():
+        figures: Figures = {}
+        leaves = jax.tree.leaves(jax.block_until_ready(step(state)))
+        gc.collect()
+        with timed(figures, "unit"):
+            views = [np.asarray(shard.data) for leaf in leaves for shard in leaf.addressable_shards]
+        del views, leaves
+        state, path = jax.block_until_ready(step(state)), Path(folder, f"sharded{turn}")
+        gc.collect()
+        with timed(figures, "save"):
+            with timed(figures, "blocked"):
+                wait = subject.save(path, state)
+            wait()
+        gc.collect()
+        with timed(figures, "load"):
+            loaded = jax.block_until_ready(subject.load(path, like))
+        if not turn and workloads.checksums(loaded) != workloads.checksums(state):
+            raise AssertionError("the load is wrong")
+        del loaded
+        shutil.rmtree(path)
+        yield figures
+
+
+def simulated(folder: str, layers: int) -> Iterator[Figures]:
+    """What each save, and the first load, of Llama-8B with Adam ask of simulated H100s. It only counts.
+
+    The state, the devices and all of jaxckpt's own sizes have 1/256 of their bytes, and are reported in full.
+    """
     import jaxckpt
-    from tests.accelerator import accelerators
+    from tests.accelerator import accelerators, compilations, scaled_down
     from tests.rig import stalled_writes
 
-    state = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), llama(1024, 16))
-    options = jaxckpt.Options(snapshot=snapshot, memory_limit=2**34, progress=False)
-    with accelerators(1, limit=60 * 2**30) as gpu, contextlib.chdir(folder):
-        gpu.train(used=workloads.nbytes(state), peak=workloads.nbytes(state))
-        while True:
-            pool, moved = gpu.pool.size, gpu.moved.copy()
-            with stalled_writes() if snapshot == "host" else contextlib.nullcontext():
-                handle = jaxckpt.save_async("c", state, options=options)
-                copied, pinned = gpu.moved - moved, gpu.pool.used
+    like, scale = _llama_8b(layers, _SHRINK), _SHRINK**2
+    state, path, total = random_state(like), Path(folder, "simulated"), workloads.nbytes(like)
+    options = jaxckpt.Options(memory_limit=2**39 // scale, pack_below=2**20 // scale, progress=False)
+    with scaled_down(scale), accelerators(limit=2**37 // scale, pinned_limit=2**36 // scale) as gpus:
+        for turn in itertools.count():
+            gpus.calls.clear()
+            with stalled_writes(), compilations() as compiled:
+                handle = jaxckpt.save_async(path, state, options=options)
+                figures = {
+                    "GB": total * scale / 1e9,
+                    "device GB": sum(gpus.used.values()) * scale / 1e9,
+                    "calls": gpus.calls.total(),
+                    "compilations": len(compiled),
+                    "pinned %": 100 * gpus.pool.used / total,
+                    "pools GiB": gpus.pool.size * scale / 2**30,
+                }
             handle.wait()
-            shutil.rmtree("c")
-            figures = {
-                "state": workloads.nbytes(state),
-                "copied on the device": copied["cut"],
-                "left pinned": pinned * (snapshot == "host"),
-                "newly pinned": gpu.pool.size - pool,
-                "pool": gpu.pool.size,
-            }
-            yield {name: nbytes / 2**30 for name, nbytes in figures.items()}
+            if not turn:
+                with compilations() as compiled:
+                    loaded = jaxckpt.load(path, like, options=options)
+                figures["load compilations"] = len(compiled)
+                if workloads.checksums(loaded) != workloads.checksums(state):
+                    raise AssertionError("the load is wrong")
+                del loaded
+                gc.collect()
+            shutil.rmtree(path)
+            yield figures
+
+
+def _llama_8b(layers: int, shrink: int) -> Tree:
+    shapes = workloads.llama_shapes(layers, *[n // shrink for n in (4096, 14336, 128256, 1024)])
+    return workloads.with_adam(shapes, jnp.bfloat16, workloads.make_mesh(jax.device_count(), 1))
+
+
+def _time_after(wait: Callable[[], Any]) -> float:
+    wait()
+    return time.perf_counter()
 
 
 @jax.jit

@@ -209,8 +209,8 @@ def accelerator(s: Setting) -> Results:
         "orbax": entry(training, 3, "orbax", loads=0),
         "uncompressed": entry(training, 3, "uncompressed", loads=2),
         "device copy": entry(training, 2, "device copy", loads=0),
-        "native": entry(training, 4, "native", loads=2),
-        "no room": entry(training, 10, "native", loads=1, snapshot="host"),
+        "native": entry(training, 10, "native", loads=2),
+        "on the device": entry(training, 10, "native", loads=1, snapshot="device"),
         "small": entry(small, 5, "native"),
         "zstd": entry(devices.compression, 2, "native"),
     }
@@ -218,11 +218,15 @@ def accelerator(s: Setting) -> Results:
 
 
 def simulated(s: Setting) -> Results:
-    def entry(snapshot: str, rounds: int) -> Entry:
-        call = {"folder": s.ram, "snapshot": snapshot}
-        return Entry(devices.simulated, [call], rounds, warm_up=False, devices=1)
+    results: Results = {}
+    for name, count, layers, saves in (("1 GPU", 1, 32, 10), ("8 GPUs", 8, 32, 10), ("larger", 8, 44, 10)):
+        call = {"folder": s.ram, "layers": layers}
+        results |= take_turns({name: Entry(devices.simulated, [call], saves, warm_up=False, devices=count)})
+    return results
 
-    return take_turns({"auto": entry("auto", 2)}) | take_turns({"host": entry("host", 5)})
+
+def sharded(s: Setting) -> Results:
+    return take_turns({"native": _entry(devices.sharded_leaves, 5 * s.repeats, folder=s.ram)})
 
 
 def release(s: Setting) -> Results:
@@ -307,6 +311,7 @@ _ON_REQUEST = (
     minio,
     slow_link,
     simulated,
+    sharded,
 )
 SECTIONS = {section.__name__: section for section in (*_DEFAULT, *_ON_REQUEST)}
 

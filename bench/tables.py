@@ -25,7 +25,7 @@ NAMES = {
     "zipnn": "ZipNN",
     "tensorstore": "jaxckpt, tensorstore engine",
     "native": "jaxckpt",
-    "no room": 'jaxckpt, `snapshot="host"`',
+    "on the device": 'jaxckpt, `snapshot="device"`',
 }
 _SAVE_AND_LOAD = {"save": "Save", "load": "Load"}
 
@@ -106,7 +106,7 @@ def _accelerator(r: Results) -> Table:
     for name in [name for name in NAMES if name in r and "stall" in r[name][0]]:
         first, *later = r[name]
         loads = [figures["load"] for figures in r[name] if "load" in figures]
-        cells = [first["stall"], *[median([each[f] for each in later]) for f in ("stall", "save")]]
+        cells = [first["stall"], *[median([each[f] for each in later[-3:]]) for f in ("stall", "save")]]
         load = number(loads[-1]) if loads else ""
         table.append([NAMES[name], *map(number, cells), load, number(later[-1]["kept GiB"])])
     return table
@@ -170,10 +170,26 @@ def _shared_reads(r: Results) -> Table:
 
 
 def _simulated(r: Results) -> Table:
-    labels = {"copied on the device": "Copied on the device", "pool": "Pinned pool"}
-    labels["left pinned"] = "Snapshot left in it"
-    rows = [[f'`snapshot="{m}"`', *[", ".join(map(number, values(r, m, f))) for f in labels]] for m in r]
-    return [[f"GiB save by save, of {_median(r, 'auto', 'state')}", *labels.values()], *rows]
+    rows = {
+        "State, GB": ("GB", 0),
+        "Device memory held when the call returns, GB": ("device GB", -1),
+        "Compilations at the first save": ("compilations", 0),
+        "Compilations at the first load": ("load compilations", 0),
+        "Transfers, programs and waits that block the tenth save": ("calls", -1),
+        "Share of it that goes straight to pinned memory, %": ("pinned %", -1),
+        "Pinned pools, GiB": ("pools GiB", -1),
+    }
+    cells = [[label, *[number(r[name][at][f]) for name in r]] for label, (f, at) in rows.items()]
+    return [["Llama-8B with Adam, simulated", "1 GPU", "8 GPUs", "8 GPUs, 44 layers"], *cells]
+
+
+def _sharded(r: Results) -> Table:
+    labels = {"blocked": "Time blocked", **_SAVE_AND_LOAD}
+    ratios = [_ratio(values(r, "native", figure), values(r, "native", "unit")) for figure in labels]
+    return [
+        ["873 small leaves on 8 devices", *labels.values()],
+        ["As a multiple of viewing each shard", *ratios],
+    ]
 
 
 _COMPRESSION = {
@@ -236,4 +252,5 @@ TABLES: dict[str, Callable[[Results], Table]] = {
     "shared_reads": _shared_reads,
     "local_tier": _local_tier,
     "simulated": _simulated,
+    "sharded": _sharded,
 }

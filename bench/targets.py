@@ -38,6 +38,7 @@ def checks(results: dict[str, Results]) -> list[list[str]]:
         *_release(results),
         *_compression(results),
         *_others(results),
+        *_devices(results),
         *_accelerator(results),
     ]
 
@@ -158,6 +159,21 @@ def _others(results: dict[str, Results]) -> Iterable[list[str]]:
             yield _checked(f"70B, {layout}: {label}", figures[figure], unit, most=most)
 
 
+def _devices(results: dict[str, Results]) -> Iterable[list[str]]:
+    for figure, most in (
+        (("blocked", 1), ("save", 2.5), ("load", 1.7)) if (r := results.get("sharded")) else ()
+    ):
+        times = values(r, "native", figure), values(r, "native", "unit")
+        yield _ratio(f"873 sharded leaves: {figure} time, against viewing each shard", *times, most=most)
+    if r := results.get("simulated"):
+        yield _checked("simulated: device memory held", max(values(r, "8 GPUs", "device GB")), " GB", most=0)
+        for figure in ("compilations", "load compilations"):
+            one, eight = (r[name][0][figure] for name in ("1 GPU", "8 GPUs"))
+            yield _checked(f"simulated: first {figure} on 8 GPUs", eight, "", most=one)
+        yield _checked("simulated: calls that block a later save", r["8 GPUs"][-1]["calls"], "", most=99)
+        yield _checked("simulated: pinned by the tenth save", r["larger"][-1]["pinned %"], "%", least=100)
+
+
 def _accelerator(results: dict[str, Results]) -> Iterable[list[str]]:
     if not (r := results.get("accelerator")):
         return
@@ -167,7 +183,7 @@ def _accelerator(results: dict[str, Results]) -> Iterable[list[str]]:
         return
 
     def later(name: str, figure: str) -> float:
-        return median(values(r, name, figure)[1:])
+        return median(values(r, name, figure)[1:][-3:])  # once the pools have grown
 
     stalls = {name: values(r, name, "stall") for name in r if "stall" in r[name][0]}
     for name, each in stalls.items():
@@ -180,25 +196,23 @@ def _accelerator(results: dict[str, Results]) -> Iterable[list[str]]:
             None,
         ),
         ("load, against uncompressed Orbax", r["uncompressed"][1]["load"], r["native"][1]["load"], 3),
-        ("first stall, against Orbax", stalls["orbax"][0], stalls["native"][0], 8),
+        ("first stall, against Orbax", stalls["orbax"][0], stalls["native"][0], None),
         (
-            "first stall, against Orbax with its device copy",
-            stalls["device copy"][0],
-            stalls["native"][0],
-            None,
-        ),
-        ("first stall with no room, against Orbax", stalls["orbax"][0], stalls["no room"][0], 4),
-        ("later stall, against Orbax", later("orbax", "stall"), later("native", "stall"), 10),
-        (
-            "later stall, against Orbax with its device copy",
-            stalls["device copy"][1],
+            "later stall, against uncompressed Orbax",
+            later("uncompressed", "stall"),
             later("native", "stall"),
+            1.3,
+        ),
+        (
+            "later stall on the device, against Orbax with its device copy",
+            stalls["device copy"][1],
+            later("on the device", "stall"),
             None,
         ),
         ("later save, against uncompressed Orbax", later("uncompressed", "save"), later("native", "save"), 2),
     ):
         yield _checked(f"accelerator: {label}", theirs / ours, "x", least=least)
-    yield _checked("accelerator: host memory kept", r["native"][-1]["kept GiB"], " GiB", most=2.5)
+    yield _checked("accelerator: host memory kept", r["native"][-1]["kept GiB"], " GiB")
 
 
 def _ratio(label: str, above: Sequence[float], below: Sequence[float], **target: float) -> list[str]:

@@ -13,6 +13,7 @@ Every operation still runs the product's own JAX calls. Around them the simulati
 import collections
 import contextlib
 import functools
+import importlib
 import itertools
 import math
 import threading
@@ -30,6 +31,7 @@ from jaxckpt.devices.shards import is_row_major
 from jaxckpt.runtime import memory
 
 GIB = 2**30
+_FIRST_REGION = 2**21
 
 
 def exhausted(what):
@@ -44,7 +46,7 @@ class Pool:
         self.free = []  # in each region
         self.size = self.refusals = 0
         self.slots = {}  # their sizes, by address
-        self._next, self._lock = 2**21, threading.RLock()
+        self._next, self._lock = _FIRST_REGION, threading.RLock()
 
     @property
     def used(self):
@@ -372,6 +374,44 @@ def _land(buffer, value, when, landed):
     _sleep_until(when)
     buffer.reshape(-1).view(np.uint8)[:] = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
     landed()
+
+
+@contextlib.contextmanager
+def scaled_down(factor):
+    """Divides every size that shapes a save or a load, so that a small state behaves like a large one."""
+    sizes = {
+        "tests.accelerator": ["_FIRST_REGION"],
+        "jaxckpt.devices.pinned": ["_RING", "_LARGE_POOL"],
+        "jaxckpt.devices.shards": ["SMALL"],
+        "jaxckpt.devices.snapshots": ["_SMALLEST_BATCH", "_PASSING"],
+        "jaxckpt.loading.plan": ["_PINNED_SLOT", "_PLAIN_SLOT"],
+        "jaxckpt.runtime.memory": ["_WINDOW"],
+        "jaxckpt.saving.plan": ["CHUNK_TARGET"],
+    }
+    with contextlib.ExitStack() as stack:
+        for path, names in sizes.items():
+            module = importlib.import_module(path)
+            stack.enter_context(
+                mock.patch.multiple(module, **{n: getattr(module, n) // factor for n in names})
+            )
+        yield
+
+
+@contextlib.contextmanager
+def compilations(each=lambda: None):
+    """A list of the threads that compile, one for each program."""
+    threads = []
+
+    def note(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
+            threads.append(threading.current_thread())
+            each()
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield threads
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 @contextlib.contextmanager

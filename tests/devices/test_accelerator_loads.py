@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 import jaxckpt
 from jaxckpt import Options
 from jaxckpt.loading import buffers
-from tests.accelerator import accelerators
+from tests.accelerator import accelerators, compilations
 from tests.rig import MIB, abstract, assert_holds, mesh_of, on, ramp, watching
 from tests.strategies import random_array
 
@@ -211,20 +211,11 @@ def save_and_load_under(tmp_path, flag):
 
 
 def test_the_programs_that_join_parts_are_few_and_compiled_side_by_side_for_all_devices(tmp_path):
-    value, compiled = ramp(96, 6004).astype(jnp.bfloat16), []
+    value = ramp(96, 6004).astype(jnp.bfloat16)
     jaxckpt.save(tmp_path, value, options=Options(memory_limit=2**20))
-
-    def note(event, seconds, **_):
-        if event.endswith("backend_compile_duration"):
-            compiled.append(threading.current_thread())
-
     like = abstract(mesh_of(x=2), value.shape, None, "x", dtype=value.dtype)
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        with accelerators():
-            loaded = jaxckpt.load(tmp_path, like, options=Options(memory_limit=2**21))
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
+    with accelerators(), compilations() as compiled:
+        loaded = jaxckpt.load(tmp_path, like, options=Options(memory_limit=2**21))
     assert len(compiled) == 3 and threading.current_thread() not in compiled
     assert_holds(loaded, value)
 

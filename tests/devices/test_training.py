@@ -1,6 +1,5 @@
 """What saves and loads cost a job that goes on training, on eight simulated accelerators."""
 
-import contextlib
 import threading
 
 import jax
@@ -13,7 +12,7 @@ import jaxckpt
 from jaxckpt import Options
 from jaxckpt.devices import pinned
 from jaxckpt.saving import write
-from tests.accelerator import accelerators
+from tests.accelerator import accelerators, compilations
 from tests.rig import MIB, abstract, assert_holds, mesh_of, on, ramp, stalled_writes, until, watching
 
 W = ramp(1024, 1024)
@@ -27,23 +26,6 @@ def state(count, devices=8, **settings):
 def check(path, count):
     for n, leaf in zip(range(count), jaxckpt.load(path, to="numpy"), strict=True):
         assert_holds(leaf, W + n)
-
-
-@contextlib.contextmanager
-def compilations(each=lambda: None):
-    """A list of the threads that compile, one for each program."""
-    threads = []
-
-    def note(event, seconds, **_):
-        if event.endswith("backend_compile_duration"):
-            threads.append(threading.current_thread())
-            each()
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield threads
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def test_by_default_no_device_memory_is_held_once_the_call_returns(tmp_path):

@@ -26,12 +26,12 @@ from jaxckpt import (
     Options,
     Part,
     PerProcess,
-    events,
 )
 from jaxckpt.devices import transfers
 from jaxckpt.format.dtypes import EXTENDED, STANDARD, dtype_named
 from jaxckpt.loading.api import load_from
 from jaxckpt.plan.boxes import cells, grid_shape
+from jaxckpt.reporting import events
 from jaxckpt.sources.base import ANY_PROCESS
 from jaxckpt.sources.detect import open_source
 from jaxckpt.storage.locate import open_store
