@@ -10,7 +10,7 @@ CONDA = $(or $(shell command -v micromamba || command -v mamba || command -v con
   $(error $@ comes from conda-forge, so install micromamba, mamba or conda first))
 conda-forge = "$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/.tools/$1" --override-channels -c conda-forge $2
 
-.PHONY: demo test test-gpu test-transformers lint soak bench peers minio rclone azurite clean
+.PHONY: demo test test-gpu test-transformers lint soak bench peers cuda-compiler minio rclone azurite clean
 
 demo: $(VENV)/installed-examples
 	@$(BIN)/python examples/demo.py
@@ -50,6 +50,12 @@ peers: .tools/peers/installed
 	.tools/peers/bin/python -m pip install --quiet --no-compile torch==2.13.0 numpy safetensors \
 	  ztensor==2.1.2 fastsafetensors==0.5.0 runai-model-streamer==0.18.0 zipnn==0.5.4
 	@touch $@
+
+# XLA's CUDA plugin must be of JAX's own version. It stays out of $(VENV), where JAX would look for a GPU.
+cuda-compiler: $(VENV)/installed-test
+	v=$$($(BIN)/python -c 'import jax; print(jax.__version__)'); [ -e .tools/cuda-$$v/installed ] || { \
+	  $(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target .tools/cuda-$$v \
+	    jax-cuda12-plugin==$$v jax-cuda12-pjrt==$$v nvidia-cuda-nvcc-cu12 && touch .tools/cuda-$$v/installed; }
 
 minio: .tools/minio/bin/minio
 

@@ -28,4 +28,4 @@ jobs:
           .venv/bin/python -m pip install --upgrade jax jaxlib flax orbax-checkpoint
           .venv/bin/python -m pip list
       # Release 1.0.0 itself need not work with libraries that came after it.
-      - run: make test ARGS=--ignore=tests/compatibility/test_first_release.py
+      - run: make cuda-compiler test ARGS=--ignore=tests/compatibility/test_first_release.py

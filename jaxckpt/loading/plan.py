@@ -122,13 +122,15 @@ class LoadPlan:
                     active.append((number, lane))
 
         for number, destination in enumerate(self.destinations):
-            for lane in destination.lanes:
+            abreast = min(len(destination.boxes), self._lanes) if destination.parts else 1
+            for count, lane in enumerate(destination.lanes, 1):
                 if len(lane) == 1 or destination.alone:
                     for slab in lane:
                         yield number, slab
                 else:
                     active.append((number, iter(lane)))
-                    yield from run(self._lanes)
+                    if count % abreast == 0:  # a leaf's shards start together, and so stay in step
+                        yield from run(self._lanes)
         yield from run(1)
 
     def _destination(self, leaf: Wanted, target: Target | None, in_order: bool) -> Destination:

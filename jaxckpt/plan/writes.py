@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -161,10 +162,22 @@ class File(NamedTuple):
     packed: bool
     chunks: list[tuple[int, Chunk]]  # with the array of each
 
+    @property
+    def counts(self) -> Mapping[int, int]:
+        """How many chunks it has of each array."""
+        if len(self.chunks) == 1:
+            return {self.chunks[0][0]: 1}
+        return collections.Counter([index for index, _ in self.chunks])
+
 
 def pack_size(total: int, largest_pack: int) -> int:
     """The most that a pack holds, for a process with `total` bytes to pack."""
     return min(max(total // _PACKS, _SMALLEST_PACK), largest_pack)
+
+
+@functools.lru_cache(maxsize=4)
+def planned_files(shares: tuple[Share, ...], packed: tuple[bool, ...], largest_pack: int) -> Sequence[File]:
+    return list(files(zip(range(len(shares)), shares, packed), largest_pack))
 
 
 def files(arrays: Iterable[tuple[int, Share, bool]], largest_pack: int) -> Iterator[File]:

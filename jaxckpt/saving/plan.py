@@ -14,8 +14,7 @@ from jaxckpt.format.compression import Codec, codec_for
 from jaxckpt.format.nodes import Node
 from jaxckpt.options import Options
 from jaxckpt.plan.chunks import CHUNK_TARGET
-from jaxckpt.plan.writes import File, Grid, Share, everything, shares
-from jaxckpt.plan.writes import files as chunk_files
+from jaxckpt.plan.writes import File, Grid, Share, everything, planned_files, shares
 from jaxckpt.reporting.text import array_text
 from jaxckpt.saving.files import check_sizes
 from jaxckpt.storage.base import Store
@@ -65,10 +64,10 @@ class SavePlan:
         return [ArrayRecord.of(a.info, a.grid.chunk_shape, paths.get(i)) for i, a in enumerate(arrays)]
 
     @functools.cached_property
-    def files(self) -> list[File]:
+    def files(self) -> Sequence[File]:
         """The files that this process writes, with the packs first."""
-        packed = [record.zarr is None for record in self.records]
-        return list(chunk_files(zip(range(len(packed)), self.shares, packed), self.largest_pack))
+        packed = tuple([record.zarr is None for record in self.records])
+        return planned_files(tuple(self.shares), packed, self.largest_pack)
 
     def keyed(self, attempt: str) -> dict[str, File]:
         def key(number: int, file: File) -> str:

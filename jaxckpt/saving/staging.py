@@ -97,18 +97,16 @@ class Staging:
         queues: tuple[dict[Any, list[str]], ...] = {}, {}
         self._left = [0] * len(self.grids)
         for key, file in files.items():
-            for index, _ in file.chunks:
-                self._left[index] += 1
-            held = all(index in self._held for index, _ in file.chunks)
+            for index, count in (counts := file.counts).items():
+                self._left[index] += count
+            held = counts.keys() <= self._held.keys()
             queues[held].setdefault(self._device(*file.chunks[0]), []).append(key)
-        for index, left in enumerate(self._left):
-            if not left and not self.keep:
-                self._release(index)
+        self._release([index for index, left in enumerate(self._left) if not left and not self.keep])
         urgent, later = ({key: files[key] for key in round_robin(some.values())} for some in queues)
         return urgent, later
 
-    def copies(self, index: int, chunk: Chunk) -> bool:
-        """Whether getting the chunk takes time and host memory."""
+    def copies(self, index: int) -> bool:
+        """Whether getting its chunks takes time and host memory."""
         return self._sources[index].copies  # type: ignore[no-any-return]
 
     def stable(self, index: int) -> bool:
@@ -118,10 +116,10 @@ class Staging:
         return self._sources[index].fetch(chunk.shard, chunk.slices)  # type: ignore[no-any-return]
 
     def written(self, file: File) -> None:
-        for index, _ in () if self.keep else file.chunks:
-            self._left[index] -= 1
-            if not self._left[index]:
-                self._release(index)
+        counts = {} if self.keep else file.counts
+        for index, count in counts.items():
+            self._left[index] -= count
+        self._release([index for index in counts if not self._left[index]])
 
     def close(self) -> None:
         self._sources.clear()
@@ -153,9 +151,10 @@ class Staging:
         source = self._sources[index]
         return source.device(chunk.shard) if index in self._on_devices and source.data else None
 
-    def _release(self, index: int) -> None:
-        self._sources[index] = None
-        if nbytes := self._held.pop(index, 0):
+    def _release(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            self._sources[index] = None
+        if nbytes := sum([self._held.pop(index, 0) for index in indices]):
             pending.shared.snapshots.give(nbytes, self)
 
 

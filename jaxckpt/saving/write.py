@@ -16,7 +16,7 @@ from jaxckpt.format.dtypes import FLOATS, NonFinite, dtype_name
 from jaxckpt.loading.read import Values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
-from jaxckpt.plan.writes import Chunk, File, Grid
+from jaxckpt.plan.writes import File, Grid
 from jaxckpt.reporting.events import Operation, waiting
 from jaxckpt.runtime.streaming import UNCOPIED_SHARE, batched, stream
 from jaxckpt.runtime.workers import Workers, usable_cores
@@ -75,15 +75,15 @@ class Writer:
         finally:
             pending.shared.windows.give(holder=self)
 
-    def _copies(self, index: int, chunk: Chunk) -> int:
+    def _copies(self, index: int) -> int:
         padded = not self._staging.grids[index].is_in_place
-        return self._staging.copies(index, chunk) + padded + self._compressed
+        return self._staging.copies(index) + padded + self._compressed
 
     def _cost(self, keyed: tuple[str, File]) -> int:
         total = 0
-        for index, chunk in keyed[1].chunks:
-            nbytes = self._staging.grids[index].chunk_bytes
-            total += nbytes * self._copies(index, chunk) or nbytes // UNCOPIED_SHARE
+        for index, count in keyed[1].counts.items():
+            nbytes = count * self._staging.grids[index].chunk_bytes
+            total += nbytes * self._copies(index) or nbytes // UNCOPIED_SHARE
         return total
 
     def _start(self, batch: list[tuple[str, File]]) -> Callable[[], None]:
@@ -91,8 +91,8 @@ class Writer:
         staging, grids = self._staging, self._staging.grids
         at_hand, jobs, tasks = [], [], []
         for key, file in batch:
-            slow = any(self._copies(index, chunk) for index, chunk in file.chunks)
-            stable = all(staging.stable(index) for index, _ in file.chunks)
+            arrays = file.counts
+            slow, stable = any(map(self._copies, arrays)), all(map(staging.stable, arrays))
             fetched = [(staging.fetch(index, chunk), grids[index]) for index, chunk in file.chunks]
             if slow:
                 *runs, last = [run for run, _ in batched(fetched, lambda f: f[1].chunk_bytes, _TASK_BYTES)]

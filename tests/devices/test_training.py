@@ -125,7 +125,7 @@ def test_eight_devices_take_no_more_compilations_than_one(tmp_path, monkeypatch,
     monkeypatch.setattr(pinned, "_RING", 4 * MIB)
     value, counts = ramp(1024, 1024 - len(mode), dtype=jnp.bfloat16), {}
     for devices in (1, 8):
-        tree, path = [on(mesh_of(x=devices), value, "x")] * 2, tmp_path / str(devices)
+        tree, path = [on(mesh_of(x=devices), value, "x")] * 4, tmp_path / str(devices)
         with accelerators(devices), compilations() as saving:
             if mode == "blocking":
                 jaxckpt.save(path, tree)

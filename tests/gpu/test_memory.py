@@ -30,6 +30,33 @@ def measure(tmp_path, gpu, monkeypatch):
     return run
 
 
+def test_a_default_save_holds_no_device_memory_once_it_has_returned(measure):
+    held = measure(
+        "tree, result = leaves(16), []",
+        "before = device('bytes_in_use')",
+        "for _ in range(5):",
+        "    handle = jaxckpt.save_async(path, tree, overwrite=True)",
+        "    result.append(device('bytes_in_use') - before)",
+        "    handle.wait()",
+    )
+    assert max(held) < GIB / 16
+
+
+@pytest.mark.parametrize("allocator", ["bfc", "cuda_async"])
+def test_a_step_whose_peak_comes_after_the_first_save_has_its_memory(measure, monkeypatch, allocator):
+    """As at a first evaluation. It leaves half the state's size free, and `cuda_async` does not wait."""
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", allocator)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")  # so that the free memory is in one piece
+    assert list(range(16)) == measure(
+        "tree = leaves(16)",
+        "rows = max((device('bytes_limit') - device('bytes_in_use') - 2**31) // 2**22, 1)",
+        "evaluate = jax.jit(lambda x: jnp.full((rows, 2**20), x)).lower(jnp.float32(1)).compile()",
+        "handle = jaxckpt.save_async(path, tree)",
+        "evaluate(jnp.float32(1)).block_until_ready()",
+        "result = [int(leaf[-1]) for leaf in jaxckpt.load(handle.wait().path, to='numpy')]",
+    )
+
+
 def test_a_load_takes_little_device_memory_beyond_its_result(measure):
     assert (
         measure(
@@ -42,8 +69,8 @@ def test_a_load_takes_little_device_memory_beyond_its_result(measure):
     )
 
 
-@pytest.mark.parametrize(("options", "most"), [("memory_limit=3 * 2**30, snapshot='host'", 3.3), ("", 2.5)])
-def test_little_host_memory_is_kept_between_saves(measure, options, most):
+@pytest.mark.parametrize(("options", "most"), [("memory_limit=3 * 2**30", 3.3), ("memory_limit=2**35", 8.5)])
+def test_the_host_memory_kept_between_saves_is_within_the_limit_and_twice_the_state(measure, options, most):
     host, device = measure(
         f"tree, options = leaves(16), jaxckpt.Options({options})",
         "jaxckpt.save(path + '/first', jnp.ones(9))",
@@ -54,7 +81,7 @@ def test_little_host_memory_is_kept_between_saves(measure, options, most):
     assert host < most * GIB and device < GIB / 16
 
 
-@pytest.mark.parametrize("snapshot", ["auto", "host"])
+@pytest.mark.parametrize("snapshot", ["auto", "device"])
 def test_a_state_may_be_larger_than_the_pinned_pool(measure, monkeypatch, snapshot):
     monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "2")
     assert list(range(12)) == measure(

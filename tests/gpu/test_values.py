@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.experimental.layout import Format, Layout
 
 import jaxckpt
 from jaxckpt import Options
-from tests.rig import MIB, ROOT, assert_holds, ramp
+from tests.rig import MIB, ROOT, assert_holds, mesh_of, ramp
 from tests.strategies import random_array
 
 DTYPES = (
@@ -22,7 +23,7 @@ DTYPES = (
 WAYS = {
     "on the device": Options(snapshot="device"),
     "cut on the device": Options(snapshot="device", memory_limit=4 * MIB),
-    "on the host": Options(snapshot="host"),
+    "on the host": Options(),
     "with no room": Options(memory_limit=4 * MIB),
 }
 
@@ -75,6 +76,32 @@ def test_the_next_step_may_donate_the_state_at_once(tmp_path, gpu, options):
         assert donated[0].is_deleted() or gpu.platform == "cpu"
     for number, handle in enumerate(handles):
         assert all((leaf == number).all() for leaf in jaxckpt.load(handle.wait().path, to="numpy"))
+
+
+@pytest.mark.parametrize("snapshot", ["auto", "device"])
+def test_training_goes_on_until_each_save_ends_and_resumes_on_other_devices(tmp_path, gpu, snapshot):
+    """The devices are never idle, so a copy that waits for the compute stream has to wait here too."""
+    count, width = jax.device_count(), 8192 if gpu.platform == "gpu" else 128
+    rows = jax.NamedSharding(mesh_of(x=count), jax.P("x"))
+    state = [jnp.zeros((width, width), jnp.int32, device=rows) for _ in range(8)]
+    step = jax.jit(lambda tree: [leaf + 1 for leaf in tree], donate_argnums=0)
+    operand = jnp.full((width, width), 1e-3, jnp.bfloat16)
+    work = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, y: jnp.tanh(y @ x), x))
+    steps, queued, saved = 0, operand, []
+    for _ in range(5):  # the pinned pools grow meanwhile
+        handle = jaxckpt.save_async(tmp_path / str(steps), state, options=Options(snapshot=snapshot))
+        saved.append(steps)
+        deadline = time.monotonic() + 120
+        while steps == saved[-1] or not handle.done():
+            state, steps = step(state), steps + 1
+            running, queued = queued, work(operand)
+            running.block_until_ready()
+            assert time.monotonic() < deadline
+        handle.wait()
+    columns = jax.NamedSharding(mesh_of(x=max(count // 2, 1)), jax.P(None, "x"))
+    for number in saved:
+        for leaf in jaxckpt.load(tmp_path / str(number), to=columns):
+            assert leaf.sharding == columns and (leaf == number).all()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int4"])
