@@ -103,7 +103,7 @@ def _checkpoint_in(place: HubPath, folder: str, names: Sequence[str]) -> tuple[s
 
 
 class _Repo:
-    """One commit of a repository: the one that the revision stands for when the first file is fetched."""
+    """One commit of a repository: the one that the revision stands for when it is listed."""
 
     def __init__(self, place: HubPath, options: Options) -> None:
         try:
@@ -114,16 +114,17 @@ class _Repo:
             ) from error
         self._hub: Any = huggingface_hub
         self._place, self._options = place, options
-        self.folder, self.moved = "", 0
+        self.folder, self.moved, self._commit = "", 0, ""
         events.count_moved(self)
 
     def names(self) -> list[str]:
         repo, revision = self._place.repo, self._place.revision
         try:
             with self._failing():
-                return [
-                    file.rfilename for file in self._hub.model_info(repo, revision=revision).siblings or ()
-                ]
+                # The files that come with a model's description are not all of a large repository's.
+                self._commit = self._hub.model_info(repo, revision=revision).sha
+                tree = self._hub.list_repo_tree(repo, revision=self._commit, recursive=True)
+                return [entry.path for entry in tree if not isinstance(entry, self._hub.RepoFolder)]
         except StorageError as error:  # offline, the cache is all there is
             try:
                 cached = self._hub.snapshot_download(
@@ -135,8 +136,9 @@ class _Repo:
 
     def fetch(self, names: Sequence[str]) -> None:
         if not self.folder:
-            first, *names = names
-            self.folder = str(Path(self._fetch(first, self._place.revision)).parents[first.count("/")])
+            # Asking by the revision's name records its commit, for use offline. It may have just moved.
+            folder = Path(self._fetch(names[0], self._place.revision)).parents[names[0].count("/")]
+            self.folder = str(folder.with_name(self._commit or folder.name))
         with contextlib.closing(Workers(self._options.threads or _DOWNLOADS)) as workers:
             for started in [
                 workers.submit(self._fetch, name, os.path.basename(self.folder)) for name in names

@@ -33,10 +33,22 @@ class Hub(http.server.BaseHTTPRequestHandler):
         elif "/me/model" not in path:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif re.fullmatch(f"/api/models/me/model(?:/revision/{known})?", path):
-            files = [{"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()]
-            body = json.dumps({"id": "me/model", "sha": COMMIT, "siblings": files}).encode()
+            body = json.dumps(
+                {"id": "me/model", "sha": COMMIT, "siblings": []}
+            ).encode()  # it may be cut short
+        elif path == f"/api/models/me/model/tree/{COMMIT}":
+            page, paths = int(self.path.partition("page=")[2] or 0), sorted(folder.rglob("*"))
+            entries = [
+                {"type": "file" if p.is_file() else "directory", "path": str(p.relative_to(folder))}
+                for p in paths[4 * page :][:4]
+            ]
+            body = json.dumps([entry | {"oid": "1", "size": 1} for entry in entries]).encode()
+            if len(paths) > 4 * (page + 1):
+                headers["Link"] = f'<{constants.ENDPOINT}{path}?page={page + 1}>; rel="next"'
         elif file := re.fullmatch(f"/me/model/resolve/{known}/(.*)", path):
             body = (folder / file[1]).read_bytes()
+            if "/main/" in path and self.server.pushed:
+                body, headers["X-Repo-Commit"] = self.server.pushed, "b" * 40
             headers["ETag"] = hashlib.sha1(body).hexdigest()
             self.server.fetched += [file[1]] * (self.command == "GET")
         else:
@@ -56,7 +68,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.fetched = tmp_path / "repo", []
+        server.folder, server.fetched, server.pushed = tmp_path / "repo", [], b""
         server.folder.mkdir()
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(hf_api.api, "endpoint", url)
@@ -103,6 +115,12 @@ def test_a_path_names_a_folder_a_file_or_a_subtree_in_any_format(hub, tmp_path):
             [*command, "hf://me/model/run/1", *[str(tmp_path / "copy")] * (command == ["convert"])]
         )
     assert jaxckpt.load(tmp_path / "copy")["step"] == 1
+
+
+def test_a_push_just_after_the_listing_is_not_mixed_in(hub):
+    save_file(TREE, hub.folder / "model.safetensors")
+    hub.pushed = b"the file of a later commit"
+    np.testing.assert_equal(jaxckpt.load("hf://me/model"), TREE)
 
 
 def test_errors(hub, monkeypatch):
