@@ -11,6 +11,7 @@ import email.utils
 import hmac
 import http.client
 import http.server
+import json
 import os
 import re
 import shutil
@@ -23,19 +24,25 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pytest
 import trustme
 
 from jaxckpt.options import Options
 from jaxckpt.storage.locate import open_store
+from jaxckpt.storage.remote import retries
 from tests.needs import missing
 
 HOST = "127.0.0.1"
 BUCKET = "checkpoints"
 ACCESS_KEY, SECRET_KEY = "test-user", "test-password"
 ACCOUNT, ACCOUNT_KEY = "testaccount", base64.b64encode(SECRET_KEY.encode()).decode()
+
+
+def pytest_configure():
+    """No library may look for a cloud's metadata server, unless a test names a loopback one."""
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 
 
 class Server(http.server.ThreadingHTTPServer):
@@ -131,18 +138,24 @@ class Seen:
     method: str
     path: str
     headers: http.client.HTTPMessage
+    body: bytes = b""  # only until it is forwarded
+    port: int = 0  # the client's, which tells its connections apart
     received: int = 0  # bytes in the reply's body
     answered: threading.Event = dataclasses.field(default_factory=threading.Event)  # by the upstream
 
 
 class Proxy(Server):
-    """Forwards to `upstream`, records `requests`, and waits `delay` seconds before each."""
+    """Forwards to `upstream`, records `requests`, and waits `delay` seconds before each.
+
+    If `answer` returns a status and a body for a request, that is the reply instead.
+    """
 
     def __init__(self, upstream):
         super().__init__(ProxyExchange)
         self.upstream = urlsplit(upstream).netloc
         self.requests = []
         self.delay = 0
+        self.answer = lambda seen: None
         self.released = threading.Event()
         self._faults = []
         self._lock = threading.Lock()
@@ -172,35 +185,71 @@ class Proxy(Server):
                     return fault.kind
         return None
 
+    def ask(self, method, path, body=b"", headers=()):
+        """The upstream's status, body and headers."""
+        with contextlib.closing(http.client.HTTPConnection(self.upstream, timeout=60)) as upstream:
+            upstream.request(method, path, body or None, dict(headers))
+            response = upstream.getresponse()
+            dropped = ("connection", "transfer-encoding")
+            kept = [pair for pair in response.getheaders() if pair[0].lower() not in dropped]
+            return response.status, response.read(), kept
+
     def __exit__(self, *_):
         self.release()
         super().__exit__()
 
 
+class GcsProxy(Proxy):
+    """Adds what the emulator lacks: conditions, and the uploads and headers of the XML API for obstore."""
+
+    changing = threading.Lock()
+
+    def ask(self, method, path, body=b"", headers=()):
+        url = urlsplit(path)
+        if xml := re.fullmatch("/(?!storage/|upload/|batch/|download/)([^/]+)/(.+)", url.path):
+            bucket, name = unquote(xml[1]), xml[2]
+            path = f"/download/storage/v1/b/{bucket}/o/{name}?alt=media"
+            if method == "PUT":
+                method, path = "POST", f"/upload/storage/v1/b/{bucket}/o?uploadType=media&name={name}"
+            status, data, kept = super().ask(method, path, body, headers)
+            return (
+                status,
+                data,
+                [*kept, ("ETag", '"1"'), ("Last-Modified", email.utils.formatdate(usegmt=True))],
+            )
+        query = dict(parse_qsl(url.query))
+        if "ifGenerationMatch" not in query:
+            return super().ask(method, path, body, headers)
+        name = f"/{quote(query['name'], safe='')}" if "name" in query else ""
+        with self.changing:
+            status, found, _ = super().ask("GET", url.path.removeprefix("/upload") + name)
+            if query["ifGenerationMatch"] != (json.loads(found)["generation"] if status == 200 else "0"):
+                return 404 if method == "DELETE" and status == 404 else 412, b"", []
+            return super().ask(method, path, body, headers)
+
+
 class ProxyExchange(Exchange):
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        seen = Seen(self.command, unquote(self.path), self.headers)
+        seen = Seen(self.command, unquote(self.path), self.headers, body, self.client_address[1])
         fault = self.server.admit(seen)
+        answer, seen.body = self.server.answer(seen), b""
         time.sleep(self.server.delay)
         if isinstance(fault, int):
             return self.reply(fault, b'{"error": {"code": %d}}' % fault)  # the form that GCS gives
+        if answer:
+            return self.reply(*answer)
         if fault == "reset":
             return self.reset()
         if fault == "hold":
             self.server.released.wait()
-        with contextlib.closing(http.client.HTTPConnection(self.server.upstream, timeout=60)) as upstream:
-            # The Host header passes unchanged, since it is signed.
-            headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
-            upstream.request(self.command, self.path, body or None, headers)
-            response = upstream.getresponse()
-            data = response.read()
+        # The Host header passes unchanged, since it is signed.
+        headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+        status, data, headers = self.server.ask(self.command, self.path, body, headers)
         seen.received = len(data)
         seen.answered.set()
-        dropped = ("connection", "transfer-encoding")
-        headers = [pair for pair in response.getheaders() if pair[0].lower() not in dropped]
         if fault != "lose reply":
-            self.reply(response.status, data[: len(data) // 2] if fault == "cut" else data, headers)
+            self.reply(status, data[: len(data) // 2] if fault == "cut" else data, headers)
         if fault in ("lose reply", "cut"):
             self.reset()
 
@@ -332,7 +381,7 @@ def minio(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gcs_emulator(tmp_path_factory):
-    """The endpoint of a GCS emulator. It ignores conditions and credentials, and stores no empty file."""
+    """The endpoint of a GCS emulator. It ignores credentials, and stores no empty file."""
     port = free_port()
     # Its own backlog of 5 connections would make parallel clients wait a second for TCP to try again.
     script = (
@@ -373,8 +422,10 @@ def azurite(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def proxied(upstream, environment, monkeypatch):
-    with Proxy(upstream) as proxy:
+def proxied(upstream, environment, monkeypatch, kind=Proxy):
+    # Tests count and hold requests, so none is sent again only because this machine is busy.
+    monkeypatch.setattr(retries, "LEAST_PATIENCE", 60)
+    with kind(upstream) as proxy:
         for name, value in environment(proxy.url).items():
             monkeypatch.setenv(name, value)
         yield proxy
@@ -388,7 +439,7 @@ def s3(minio, monkeypatch):
 
 @pytest.fixture
 def gcs(gcs_emulator, monkeypatch):
-    with proxied(gcs_emulator, gcs_environment, monkeypatch) as proxy:
+    with proxied(gcs_emulator, gcs_environment, monkeypatch, GcsProxy) as proxy:
         yield Remote(f"gs://{BUCKET}/{uuid.uuid4().hex}", proxy)
 
 
@@ -405,6 +456,6 @@ def bucket(request):
 
 @pytest.fixture
 def web(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("no_proxy", HOST)
-    with FileServer(tmp_path_factory.mktemp("web")) as files, Proxy(files.url) as proxy:
+    files = FileServer(tmp_path_factory.mktemp("web"))
+    with files, proxied(files.url, lambda _: {"no_proxy": HOST}, monkeypatch) as proxy:
         yield Remote(proxy.url, proxy, files)

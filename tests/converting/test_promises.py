@@ -16,7 +16,6 @@ import jaxckpt
 from jaxckpt import Options
 from jaxckpt.converting import to_safetensors
 from jaxckpt.storage.locate import open_store
-from jaxckpt.storage.remote.tensorstore_client import TensorstoreClient
 from tests.rig import MIB, assert_holds, mesh_of, on, ramp, watching
 
 TARGETS = [
@@ -166,7 +165,10 @@ def test_every_format_goes_to_a_bucket_and_back(tmp_path, bucket):
         store.size(f"split/{n}") < MIB / 4 for n in store.list("split")
     )
     assert_holds(safetensors.numpy.load(store.read("one.safetensors"))["b/c"], TREE["b"]["c"])
-    spec = TensorstoreClient(store.connection.endpoint).spec | {"path": f"{store.path}/zarr/z/"}
+    spec = {"driver": "gcs", "bucket": store.client.endpoint.bucket, "path": f"{store.path}/zarr/z/"}
+    if bucket.url.startswith("s3"):
+        spec |= {"driver": "s3", "endpoint": bucket.proxy.url, "aws_region": "us-east-1"}
+        spec["aws_credentials"] = {"type": "environment"}
     array = tensorstore.open({"driver": "zarr3", "kvstore": spec}).result()
     assert_holds(array.read().result(), TREE["z"])
     for name in ("own", "zarr", "one.safetensors"):

@@ -13,8 +13,8 @@ from jaxckpt.storage.locate import open_store
 from tests.needs import need_native
 
 # A fixture of tests/servers.py, and an engine if not the default.
-BUCKETS = ["s3", "s3 tensorstore", "gcs", "azure"]
-SERVERS = ["web", "web tensorstore"]
+BUCKETS = ["s3", "s3 tensorstore", "gcs", "gcs obstore", "azure"]
+SERVERS = ["web"]
 WRITABLE = ["native", "tensorstore", *BUCKETS]
 
 
@@ -46,7 +46,7 @@ def store(request):
     return open_backend(request.param, request)
 
 
-@pytest.fixture(params=[*WRITABLE, "http", "http by tensorstore", "http with headers", "http without ranges"])
+@pytest.fixture(params=[*WRITABLE, "http", "http with headers", "http without ranges"])
 def holding(request):
     """A function from `{key: bytes}` to a store that holds those files."""
     if request.param in WRITABLE:
@@ -54,12 +54,8 @@ def holding(request):
     else:
         web = request.getfixturevalue("web")
         web.files.ranges = "without" not in request.param
-        engine = "tensorstore" if "tensorstore" in request.param else "auto"
         storage = {"headers": {"X-Team": "lab"}} if "headers" in request.param else {}
-        writer, reader = (
-            open_store(web.files.root, Options()),
-            web.open(threads=8, engine=engine, storage=storage),
-        )
+        writer, reader = open_store(web.files.root, Options()), web.open(threads=8, storage=storage)
 
     def fill(files):
         put(writer, files)

@@ -89,9 +89,7 @@ def test_an_overwrite_removes_only_the_attempt_that_it_replaced(store):
     assert dead_attempts(store) == [running]
 
 
-@pytest.mark.parametrize(
-    "backend", ["native", "tensorstore", "s3", "s3 tensorstore", "azure"]
-)  # the GCS emulator ignores conditions
+@pytest.mark.parametrize("backend", ["native", "tensorstore", "s3", "gcs", "azure"])
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_racing_commits_leave_one_whole_checkpoint(backend, overwrite, request):
     store = open_backend(backend, request)
@@ -284,7 +282,7 @@ def test_a_swap_needs_the_bytes_that_it_expects(store):
     assert (store.read("a/run.json"), files_of(store)) == (b"2", ["a/run.json"])
 
 
-@pytest.mark.parametrize("backend", ["native", "s3", "azure"])
+@pytest.mark.parametrize("backend", ["native", "s3", "gcs", "azure"])
 def test_racing_updates_lose_nothing(backend, request):
     store, names = open_backend(backend, request), [bytes([n]) for n in range(12)]
     with ThreadPoolExecutor(4) as pool:

@@ -9,6 +9,7 @@ import pytest
 from jaxckpt.errors import StorageError
 from jaxckpt.options import Options
 from jaxckpt.storage.locate import open_store
+from jaxckpt.storage.remote import retries
 from tests.servers import BUCKET, Exchange, Proxy, Server, gcs_environment, s3_environment
 from tests.storage.backends import put
 
@@ -44,39 +45,27 @@ class Listing(Exchange):
         self.reply(200, f"<ListBucketResult>{''.join(xml)}</ListBucketResult>".encode())
 
 
-CLIENTS = {
-    "s3": ("s3", {}),
-    "s3 tensorstore": ("s3", {"engine": "tensorstore"}),
-    "gcs": ("gs", {}),
-    "gcs obstore": ("gs", {"engine": "obstore"}),
-    "s3 by tensorstore alone": ("s3", {"storage": {"tensorstore": {"aws_region": "here"}}}),
-}
-DELIMITED = pytest.mark.parametrize("listed", list(CLIENTS)[:4], indirect=True)
-
-
-@pytest.fixture(params=CLIENTS)
+@pytest.fixture(params=["s3", "gs"])
 def listed(request, monkeypatch):
     """A function from names to a store that lists them, and the proxy in between."""
-    scheme, settings = CLIENTS[request.param]
+    monkeypatch.setattr(retries, "LEAST_PATIENCE", 60)
     with Server(Listing) as server, Proxy(server.url) as proxy:
         for name, value in (s3_environment(proxy.url) | gcs_environment(proxy.url)).items():
             monkeypatch.setenv(name, value)
 
         def serve(names, size=1000, **options):
             server.names, server.size = [f"run/{name}" for name in names], size
-            return open_store(f"{scheme}://{BUCKET}/run", Options(**settings, **options)), proxy
+            return open_store(f"{request.param}://{BUCKET}/run", Options(**options)), proxy
 
         yield serve
 
 
-@DELIMITED
 def test_one_level_costs_one_request_however_many_files_are_below(listed):
     store, proxy = listed(RUN)
     assert store.list(depth=1) == sorted(f"{step}/" for step in range(40))
     assert len(proxy.requests) == 1
 
 
-@DELIMITED
 def test_two_levels_cost_one_request_or_follow_the_folders(listed):
     store, proxy = listed(RUN[:999])
     assert (store.list(depth=2), len(proxy.requests)) == (["0/", "0/data/"], 1)

@@ -15,10 +15,6 @@ def url(path, **options):
     return open_store(path, Options(**options)).url
 
 
-def s3_spec(**storage):
-    return open_store("s3://bucket/run", Options(storage=storage)).connection.clients.fallback.spec
-
-
 def test_local_paths_become_absolute_at_once(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -58,7 +54,7 @@ def test_a_url_shows_no_credentials():
         ("gs://bucket/a/../b", {}, r'"\.\."'),
         ("s3://bucket/x", {"engine": "native"}, "only local paths"),
         ("az://bucket/x", {"engine": "tensorstore", "storage": {"account": "a"}}, "does not serve az://"),
-        ("s3://bucket/x", {"engine": "obstore", "storage": {"tensorstore": {"a": 1}}}, "does not apply"),
+        ("s3://bucket/x", {"storage": {"tensorstore": {}}}, "no setting 'tensorstore'.*conditional_writes"),
         ("s3://bucket/x", {"storage": {"addressing_style": "dns"}}, '"path" or "virtual"'),
         ("s3://bucket/x", {"storage": {"end_point": "x"}}, "no setting 'end_point'.*endpoint"),
         ("s3://bucket/x", {"storage": {"endpoint": "localhost:9000"}}, "must start with http"),
@@ -71,12 +67,15 @@ def test_bad_locations_say_what_is_wrong(path, options, words):
         url(path, **options)
 
 
-def test_the_default_engine_follows_the_scheme_and_the_settings():
-    def engine(path, **storage):
-        return open_store(path, Options(storage={"anonymous": path.startswith("s3"), **storage})).engine
+def test_the_default_engine_follows_the_scheme():
+    urls, options = ("s3://b", "az://b", "gs://b", "https://localhost"), Options(storage={"account": "a"})
+    assert [open_store(url, options).engine for url in urls] == ["obstore"] * 2 + ["tensorstore", "requests"]
 
-    assert {engine(url, account="a") for url in ("s3://b", "az://b", "https://localhost")} == {"obstore"}
-    assert engine("gs://b") == engine("s3://b", tensorstore={"requester_pays": True}) == "tensorstore"
+
+def test_the_folder_above_ends_at_the_top():
+    for path, top in (("/a/b", "/"), ("s3://bucket/a/b", "s3://bucket")):
+        store = open_store(path, Options())
+        assert (store.above().url, store.above().above().above().url) == (path[:-2], top)
 
 
 def test_a_path_must_be_text():
@@ -91,23 +90,6 @@ def test_without_the_extension_only_native_is_refused(monkeypatch):
         url("x", engine="native")
 
 
-def test_s3_settings_outrank_the_environment(monkeypatch):
-    for name in ("AWS_ENDPOINT_URL_S3", "AWS_REGION"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://localhost:1")
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "one")
-    assert (s3_spec()["endpoint"], s3_spec()["aws_region"]) == ("http://localhost:1", "one")
-    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "http://localhost:2")
-    monkeypatch.setenv("AWS_REGION", "two")
-    assert (s3_spec()["endpoint"], s3_spec()["aws_region"]) == ("http://localhost:2", "two")
-    spec = s3_spec(endpoint="http://localhost:3", region="three", tensorstore={"requester_pays": True})
-    assert (spec["endpoint"], spec["aws_region"], spec["requester_pays"]) == (
-        "http://localhost:3",
-        "three",
-        True,
-    )
-
-
 def test_tensorstore_is_not_imported_until_a_job_needs_it(tmp_path):
     script = """
 import sys
@@ -120,6 +102,7 @@ assert (store.read("key"), store.size("key"), store.list()) == (b"x", 1, ["key"]
 store.delete(["key"])
 store.queue().close()
 open_store("http://127.0.0.1:1/x", Options()).queue().close()
-assert not {"tensorstore", "obstore", "requests", "jax"} & set(sys.modules)
+open_store("s3://bucket/x", Options()), open_store("gs://bucket/x", Options())
+assert not {"tensorstore", "obstore", "requests", "botocore", "google.auth", "jax"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=60)

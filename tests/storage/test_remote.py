@@ -65,7 +65,7 @@ def test_lasting_faults_end_after_the_retries_and_are_not_absence(remote):
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_throttling_is_outlasted_until_the_timeout_and_named(s3, status, monkeypatch):
-    monkeypatch.setattr("jaxckpt.storage.remote.client.RETRIES", 1)
+    monkeypatch.setattr("jaxckpt.storage.remote.retries.RETRIES", 1)
     s3.proxy.inject(status, times=3)
     put(s3.open(), {"key": b"x"})
     s3.proxy.inject(status)
@@ -113,22 +113,6 @@ def test_credentials_come_from_a_profile_or_are_left_out(s3, monkeypatch, tmp_pa
     assert at(s3.url, storage={"profile": "lab"}).list() == []
     assert_all_fail([at(s3.url, storage={"anonymous": True}).list], "credentials", errno.EACCES)
     assert "Authorization" not in s3.proxy.requests[-1].headers
-
-
-def test_conditions_can_be_turned_off_for_servers_that_reject_them(s3):
-    store = at(s3.url, storage={"tensorstore": {"use_conditional_write": False}})
-    published = [store.publish("key", b"x", staging="tmp", replace=each) for each in (False, False, True)]
-    assert published == [True, False, True]
-    puts = [request.headers for request in s3.proxy.requests if request.method == "PUT"]
-    assert [("If-Match" in headers or "If-None-Match" in headers) for headers in puts] == [False, False]
-
-
-def test_a_stalled_request_is_sent_again(each_bucket):
-    held = each_bucket.proxy.inject("hold", times=1)
-    store = each_bucket.open(timeout=2)
-    put(store, {"key": b"x"})
-    assert held.fired.is_set()
-    assert store.read("key") == b"x"
 
 
 @pytest.mark.parametrize("fault", ["hold", 503])
@@ -256,7 +240,6 @@ def test_uploads_in_flight_follow_the_options_and_the_host(s3, monkeypatch):
     assert not together.broken
 
 
-@pytest.mark.parametrize("each_bucket", ["s3", "azure"], indirect=True)
 def test_a_file_larger_than_the_window_goes_in_parts(each_bucket):
     store, part = each_bucket.open(memory_limit=120 * BLOCK), noise(4 * BLOCK)
 
@@ -281,7 +264,7 @@ def test_a_file_larger_than_the_window_goes_in_parts(each_bucket):
 
 
 def test_names_that_obstore_refuses_go_through_tensorstore(s3):
-    store = s3.open().child("a\tb")
+    store = s3.open(f"{s3.url}/a\tb")
     put(store, {"key": b"x"})
     assert (store.read("key"), store.list()) == (b"x", ["key"])
 
@@ -315,6 +298,7 @@ def test_an_exit_hook_returns_only_once_obstores_threads_have_left_python(s3):
     script = """
 import asyncio, atexit, os, sys, threading, time
 from jaxckpt.options import Options
+from jaxckpt.storage.base import Write
 from jaxckpt.storage.locate import open_store
 hand_over, inside, seen = asyncio.BaseEventLoop.call_soon_threadsafe, [], []
 def slowly(*args, **keywords):
@@ -326,7 +310,7 @@ def slowly(*args, **keywords):
     inside.pop()
     return handle
 def hook():
-    open_store(sys.argv[1], Options()).read("key")
+    open_store(sys.argv[1], Options()).queue().write([Write("key", [b"x"])]).result()
     os._exit(bool(inside) or not seen)
 asyncio.BaseEventLoop.call_soon_threadsafe = slowly
 atexit.register(hook)
@@ -373,4 +357,4 @@ def test_a_server_that_ignores_ranges_is_not_asked_for_each(web):
     jobs = [checked_read("file", data[start : start + 9], start) for start in range(0, len(data), BLOCK)]
     run(at(web.url), jobs)
     assert [filled(job) for job in jobs] == [data[job.offset :][:9] for job in jobs]
-    assert len(web.proxy.requests) == 2
+    assert len(web.proxy.requests) == 1

@@ -1,188 +1,101 @@
-"""The interface of a bucket or server client, and the timeouts and retries around its requests."""
+"""The interface of a client. Each scheme has one, which makes every request but those for array data."""
 
 from __future__ import annotations
 
-import contextlib
-import math
-import random
-import re
-import sys
+import functools
 import threading
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, Future
-from typing import Any, Literal, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from jaxckpt.storage.base import Bytes, Entry
+from jaxckpt.storage.base import Entry
+from jaxckpt.storage.remote.endpoints import Endpoint
+from jaxckpt.storage.remote.engines import Engine, event_loop
+from jaxckpt.storage.remote.errors import RequestError
+from jaxckpt.storage.remote.retries import Credentials, Pace, RetryClock, T
 
-T = TypeVar("T")
-Kind = Literal["status", "network", "silence", "credentials", "certificate", "unsupported", "other"]
-RETRIES = 10  # about 30 seconds in all
-_jitter = random.SystemRandom()  # the same seed on every host would make them all retry together
-_GRACE = 1.0  # for writes in flight to land when a queue closes, so that the clean-up finds their files
-
-
-class RequestError(Exception):
-    """A request failed. "unsupported" means that this library cannot do what another can."""
-
-    def __init__(self, kind: Kind, cause: str, status: int = 0, body: str = "", tries: int = 1) -> None:
-        # A query string may be a credential.
-        super().__init__(re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", cause))
-        self.kind, self.status, self.body = kind, status, body
-        self.tries = tries  # that the library made by itself
-
-    @property
-    def throttled(self) -> bool:
-        return self.status in (429, 503)
-
-    def element(self, name: str) -> str:
-        """The text of an element of the XML in which S3, GCS and Azure explain a status."""
-        found = re.search(f"<{name}>([^<\n]*)", self.body)
-        return found[1] if found else ""
+ABSENT = ""  # in place of a file's tag: the condition that there is no such file
+Page = tuple[dict[str, Entry], Any]  # paths, and the token of the next page if there is one
 
 
-def status_error(status: int, body: str = "", tries: int = 1) -> RequestError:
-    """The error for an unsuccessful reply, with the server's message if it sent one."""
-    found = re.search(r'<Message>([^<\n]{1,300})|"message": *"([^"]{1,300})', body)
-    words = (found[1] or found[2]).rstrip(". ") if found else "The request failed"
-    return RequestError("status", f"{words} (HTTP {status})", status, body, tries)
+class Client(ABC):
+    """Its methods block and retry. A missing file is a status of 404, and a condition that fails is 412."""
 
+    exists = False  # the bucket or server, until a reply has shown it
 
-class Client(Protocol):
-    """Blocking requests from any number of threads, each tried once. A missing file is a status of 404."""
+    def __init__(self, endpoint: Endpoint, credentials: Credentials | None = None) -> None:
+        self.endpoint, self.credentials, self.pace = endpoint, credentials or Credentials(), Pace()
+        self.engine = endpoint.engine  # until it is opened, when the credentials may call for the other
 
-    def get(self, path: str, start: int, stop: int | None, clock: RetryClock) -> Bytes | bytes:
+    @abstractmethod
+    def get(self, path: str, start: int, stop: int | None, clock: RetryClock) -> tuple[bytes, Entry]:
         """A range of a file, cut short at its end. A range that starts there may be a status of 416."""
 
-    def size(self, path: str, clock: RetryClock) -> int:
-        """The size of a file."""
-
-    def stamp(self, path: str, clock: RetryClock) -> Any:
-        """A token, never None, that changes when the file is written."""
-
-
-class BucketClient(Client, Protocol):
-    copies: bool  # whether `put` holds a copy of its own
-    delimits: bool  # whether `list` supports `delimiter` and `most`
-    bulk: int  # the most paths that `delete` takes
-
-    def put(self, path: str, data: Bytes | bytes, clock: RetryClock) -> None:
-        """Write a file. Afterwards no request reads `data`."""
-
-    def put_if(self, path: str, data: bytes, stamp: Any, clock: RetryClock) -> None:
-        """Write a file that has this stamp, or that is missing if it is None. Otherwise the status is 412."""
-
-    def list(self, prefix: str, delimiter: bool, most: float, clock: RetryClock) -> dict[str, Entry]:
-        """The paths that start with `prefix`. It may stop once it has `most`."""
-
-    def delete(self, paths: Sequence[str], clock: RetryClock) -> None:
-        """Remove files, in one request."""
-
-
-class RetryClock:
-    """Bounds waits and retries by the time in which no request of one call or queue has succeeded."""
-
-    def __init__(self, timeout: float, retries: int | None, progress: Callable[[], None] | None) -> None:
-        self.timeout = timeout
-        self.unanswered = False  # whether some try may have been applied, or may yet be
-        self._retries, self._progress = retries, progress
-        self._poll = min(timeout / 10, 0.2)
-        self._advanced = -math.inf
-        self._abandon_at = math.inf
-
-    def close(self) -> None:
-        self._abandon_at = time.monotonic() + _GRACE
-
-    def advance(self) -> None:
-        self._advanced = time.monotonic()
-        if self._progress:
-            self._progress()
-
-    def _silence(self, since: float) -> float:
-        return time.monotonic() - max(since, self._advanced)
-
-    def expired(self) -> RequestError:
-        return RequestError("silence", f"No request succeeded for {self.timeout:g} s")
-
-    def retrying(self, request: Callable[[], T]) -> T:
-        """Repeat a request after each transient failure, with exponential backoff."""
-        began, tries, pause = time.monotonic(), 0, 0.1
-        while True:
-            try:
-                return request()
-            except RequestError as error:
-                tries += error.tries
-                self.unanswered |= not 400 <= error.status < 500 or error.status == 408
-                left = self.timeout - self._silence(began)
-                if tries > self._allowed(error) or left <= 0:
-                    error.tries = sys.maxsize  # so that no outer loop starts over
-                    raise
-            self._sleep(min(pause * _jitter.uniform(0.5, 1), left))
-            pause = min(2 * pause, 8)
-
-    def _allowed(self, error: RequestError) -> float:
-        # S3 sends these codes for a slow upload, and for a conditional write while another is under way.
-        transient = error.element("Code") in ("RequestTimeout", "ConditionalRequestConflict")
-        if not (transient or error.kind == "network" or error.status in (408, 429) or error.status >= 500):
-            return 0
-        if self._retries:
-            return self._retries
-        return sys.maxsize - 1 if error.throttled else 5 if error.status in (501, 507) else RETRIES
-
-    def _sleep(self, seconds: float) -> None:
-        end = time.monotonic() + seconds
-        while self._abandon_at == math.inf:
-            if (left := end - time.monotonic()) <= 0:
-                return
-            time.sleep(min(left, self._poll))
-        raise CancelledError
-
-    def wait(self, request: Callable[[], Any], alive: Callable[[], bool] | None = None) -> Any:
-        """The result of the future that `request` starts, which must be safe to repeat.
-
-        A connection can hang for ever, so halfway to the timeout the request is sent once more, and
-        the first answer counts. For an operation of many requests, `alive` says whether it has advanced.
-        """
-        futures, began = [request()], time.monotonic()
+    def stat(self, path: str, clock: RetryClock) -> Entry:
+        """Not by HEAD, which a presigned URL refuses, and whose reply does not say why it failed."""
         try:
-            while True:
-                future = futures[0] if futures[0].done() else futures[-1]
-                with contextlib.suppress(TimeoutError):
-                    future.exception(timeout=self._poll)
-                if future.done():
-                    result = future.result()
-                    self.advance()
-                    return result
-                if alive and alive():
-                    self.advance()
-                if time.monotonic() > self._abandon_at:
-                    raise CancelledError
-                if self._silence(began) > self.timeout:
-                    raise self.expired()
-                if self._silence(began) > self.timeout / 2 and len(futures) == 1:
-                    self.unanswered = True
-                    futures.append(request())
-        finally:
-            for future in futures:
-                future.cancel()
+            if (entry := self.get(path, 0, 1, clock)[1]).size is not None:
+                return entry
+        except RequestError as error:
+            if error.status != 416:  # it is empty
+                raise
+        return self.get(path, 0, None, clock)[1]
 
-    def call(self, function: Callable[[], T]) -> T:
-        """`wait` for a function that blocks. It runs on a thread of its own, so that it can be abandoned."""
 
-        def work(future: Future[T]) -> None:
-            try:
-                future.set_result(function())
-            except Exception as error:
-                future.set_exception(error)
+class Bucket(Client):
+    bulk: int  # the most paths that `delete_all` takes
+    checks_conditions = True  # false until it has been seen to, where the server may be anyone's
 
-        def start() -> Future[T]:
-            future: Future[T] = Future()
-            future.set_running_or_notify_cancel()
-            try:
-                threading.Thread(target=work, args=(future,), name="jaxckpt", daemon=True).start()
-            except RuntimeError:  # no thread starts while the interpreter shuts down
-                work(future)
-            return future
+    def __init__(self, endpoint: Endpoint, credentials: Credentials | None) -> None:
+        super().__init__(endpoint, None if endpoint.anonymous else credentials)
+        self._opening = threading.RLock()
+        self._engine = functools.lru_cache(maxsize=1)(self._open_engine)
+        event_loop()
 
-        result: T = self.wait(start)
-        return result
+    def move(self, request: Callable[[Engine], T], clock: RetryClock) -> T:
+        """Make a request with the `Engine`."""
+
+        def signed(keys: Any) -> T:
+            with self._opening:
+                engine = self._engine(keys)
+            self.engine = engine.name
+            return request(engine)
+
+        return clock.retrying(signed)
+
+    @abstractmethod
+    def _open_engine(self, keys: Any) -> Engine:
+        """The endpoint's engine, or obstore where tensorstore would use another identity or address."""
+
+    @abstractmethod
+    def put(self, path: str, data: bytes, tag: str | None, clock: RetryClock) -> str | None:
+        """Write a file if it has this tag, or None for no condition. S3 gives the new tag."""
+
+    @abstractmethod
+    def put_parts(
+        self, path: str, parts: Iterable[bytes], new: bool, threads: int, clock: RetryClock
+    ) -> None:
+        """Write a file from parts of one size, but for the last. It is abandoned if `parts` raises.
+
+        With `new` it ends on the condition that there is no such file, where the client can send that.
+        """
+
+    @abstractmethod
+    def copy(self, path: str, new_path: str, clock: RetryClock) -> None:
+        """Have the server copy a file of any size."""
+
+    @abstractmethod
+    def page(self, prefix: str, delimiter: str, token: Any, clock: RetryClock) -> Page:
+        """Some of the paths that start with `prefix`."""
+
+    @abstractmethod
+    def delete(self, path: str, tag: str | None, clock: RetryClock) -> None:
+        """Remove a file if it has this tag, as far as the server checks that, or an empty folder ("a/")."""
+
+    @abstractmethod
+    def delete_all(self, paths: Sequence[str], clock: RetryClock) -> bool:
+        """Remove files in one request. False if some may be left."""
+
+    def has_folders(self, clock: RetryClock) -> bool:
+        """Whether folders outlive their files."""
+        return False
