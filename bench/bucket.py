@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -28,29 +30,32 @@ _RANGE = 8 * 2**20
 
 
 def client_cpu(folder: Path, repeats: int, workload: str = _LARGE_SHARDS) -> dict[str, list[Figures]]:
-    """This release and the previous one, with and without TLS."""
+    """This release with each engine, and the previous one, with and without TLS."""
     old = build_release(folder)
+    kinds = (PREVIOUS, old, "auto"), ("jaxckpt", ROOT, "auto"), ("tensorstore", ROOT, "tensorstore")
     context, bundle = servers.certificate(folder)
     with _minio(folder) as plain, link(plain, tls=context) as secure:
         os.environ["TENSORSTORE_CA_BUNDLE"] = str(bundle)  # which both releases read
         entries = {
             f"{name} {scheme}": Entry(
                 round_trips,
-                [{"workload": workload, "endpoint": url, "folder": folder}],
+                [{"workload": workload, "endpoint": url, "folder": folder, "engine": engine}],
                 repeats,
                 source=source,
             )
             for scheme, url in (("http", plain), ("https", secure))
-            for name, source in ((PREVIOUS, old), ("jaxckpt", ROOT))
+            for name, source, engine in kinds
         }
         return take_turns(entries)
 
 
 def slow_link(folder: Path, repeats: int, workload: str = _WORKLOAD) -> dict[str, list[Figures]]:
     """Our requests and raw ones for the same files, with the same number of connections."""
-    with _minio(folder) as near, link(near, delay=_DELAY, each=_EACH) as far:
-        call = {"workload": workload, "near": near, "far": far, "folder": folder}
-        return take_turns({"jaxckpt": Entry(rates, [call], repeats, warm_up=False)})
+    slow: Any = {"delay": _DELAY, "each": _EACH}
+    with _minio(folder) as near, link(near, **slow) as far, link(near, **slow, hang_every=100) as hanging:
+        call = {"workload": workload, "near": near, "far": far, "hanging": hanging, "folder": folder}
+        rounds = take_turns({"jaxckpt": Entry(rates, [call], repeats, warm_up=False)})
+        return rounds | take_turns({"manager": Entry(later_saves, [{"near": near}], 3)})
 
 
 def compressed_link(folder: Path, repeats: int, workload: str = _WORKLOAD) -> dict[str, list[Figures]]:
@@ -61,10 +66,10 @@ def compressed_link(folder: Path, repeats: int, workload: str = _WORKLOAD) -> di
         return take_turns({"jaxckpt": Entry(compression.over_a_link, [call], repeats, warm_up=False)})
 
 
-def round_trips(workload: str, endpoint: str, folder: str) -> Iterator[Figures]:
+def round_trips(workload: str, endpoint: str, folder: str, engine: str) -> Iterator[Figures]:
     import jaxckpt
 
-    options = jaxckpt.Options(progress=False, storage={"endpoint": endpoint})
+    options = jaxckpt.Options(progress=False, engine=engine, storage={"endpoint": endpoint})
     like, url = workloads.abstract(workload), f"s3://{servers.BUCKET}/ours"
     nbytes = workloads.nbytes(like)
     for tree in workloads.fresh(workload):
@@ -81,7 +86,7 @@ def round_trips(workload: str, endpoint: str, folder: str) -> Iterator[Figures]:
         yield figures
 
 
-def rates(workload: str, near: str, far: str, folder: str) -> Iterator[Figures]:
+def rates(workload: str, near: str, far: str, hanging: str, folder: str) -> Iterator[Figures]:
     import jaxckpt
 
     options = jaxckpt.Options(progress=False, threads=_CONNECTIONS, storage={"endpoint": far})
@@ -101,6 +106,14 @@ def rates(workload: str, near: str, far: str, folder: str) -> Iterator[Figures]:
                 loaded = jax.block_until_ready(jaxckpt.load(f"{bucket}/{name}", like, options=options))
             _check(loaded, tree)
             del loaded
+        unreliable = dataclasses.replace(options, storage={"endpoint": hanging})
+        with timed(figures, "hanging save"):
+            jaxckpt.save(f"{bucket}/hanging", tree, options=unreliable)
+        with timed(figures, "hanging load"):
+            loaded = jax.block_until_ready(jaxckpt.load(f"{bucket}/hanging", like, options=unreliable))
+        _check(loaded, tree)
+        del loaded
+        shutil.rmtree(Path(folder, "data", servers.BUCKET, "hanging"))
         ours, theirs = (_raw(near).list(name).collect() for name in ("ours", "orbax"))
         _raw_save(figures, "raw save", far, ours)
         _raw_load(figures, "raw load", far, ours)
@@ -108,6 +121,23 @@ def rates(workload: str, near: str, far: str, folder: str) -> Iterator[Figures]:
         for name in ("ours", "orbax", "raw"):
             shutil.rmtree(Path(folder, "data", servers.BUCKET, name))
         yield figures
+
+
+def later_saves(near: str) -> Iterator[Figures]:
+    """The connections that each save of a manager opens, once its retention has deleted a step."""
+    import jaxckpt
+
+    opened: list[None] = []
+    tree = [np.zeros(2**20, np.uint8) for _ in range(2 * _CONNECTIONS)]
+    with link(near, delay=_DELAY, each=_EACH, on_connect=lambda: opened.append(None)) as far:
+        options = jaxckpt.Options(progress=False, threads=_CONNECTIONS, storage={"endpoint": far})
+        manager = jaxckpt.CheckpointManager(f"s3://{servers.BUCKET}/run", keep_last=1, options=options)
+        for step in itertools.count():
+            opened.clear()
+            manager.save(step, tree)
+            manager.wait()
+            if step:
+                yield {"connections": len(opened)}
 
 
 def _raw(endpoint: str) -> Any:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import math
 import ssl
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
 
 from tests.servers import HOST
@@ -35,21 +36,34 @@ def link(
     each: float = math.inf,
     shared: float = math.inf,
     tls: ssl.SSLContext | None = None,
+    hang_every: int = 0,
+    on_connect: Callable[[], object] = lambda: None,
 ) -> Iterator[str]:
     """Gives a URL that leads to the HTTP server at `upstream`, and speaks TLS if given a context.
 
     Every reply is `delay` seconds late. `each` limits one connection, and `shared` all of them together, in
-    bytes a second for both directions.
+    bytes a second for both directions. One request in `hang_every` never reaches the server.
     """
     target, everyone = urlsplit(upstream), _Rate(shared)
+    numbers = itertools.count(1)
 
     async def serve(from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
         rate, asked = _Rate(each), False
+        on_connect()
 
         async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             nonlocal asked
             with contextlib.suppress(OSError), contextlib.closing(writer):
                 while data := await reader.read(_PIECE):
+                    if (
+                        hang_every
+                        and writer is not to_client
+                        and not asked
+                        and not next(numbers) % hang_every
+                    ):
+                        while await reader.read(_PIECE):  # until the client hangs up
+                            pass
+                        return
                     late, asked = asked and writer is to_client, writer is not to_client
                     if late and delay:
                         await asyncio.sleep(delay)
