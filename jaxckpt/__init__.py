@@ -43,7 +43,7 @@ _HOMES = {
     "export": "converting.convert",
     "inspect": "inspecting.api",
     "load": "loading.api",
-    "open_zarr": "zarr_view.group",
+    "open_zarr": "zarr_view.view",
     "register": "tree.containers",
     "save": "saving.api",
     "save_async": "saving.api",
@@ -64,7 +64,7 @@ if _typing.TYPE_CHECKING:
     from jaxckpt.tree.containers import PerProcess, register
     from jaxckpt.tree.parts import Part
     from jaxckpt.tree.stateful import Stateful
-    from jaxckpt.zarr_view.group import open_zarr
+    from jaxckpt.zarr_view.view import open_zarr
 else:
 
     def __getattr__(name):

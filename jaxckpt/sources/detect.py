@@ -115,7 +115,7 @@ def _open_other(plain: Store, probing: ProbingStore, options: Options) -> Source
         return _watched(open_weights(probing, entries[0], options), probing, options)
     # Orbax may give a leaf a folder of its own.
     if not names or ".zarray" in names or ZARR_JSON in names:
-        source, beside, hint = _look_above(store, options)
+        source, beside, hint = _look_above(plain, options)
         if source is not None:
             return source
         if not names:
@@ -126,7 +126,8 @@ def _open_other(plain: Store, probing: ProbingStore, options: Options) -> Source
 def _watched(source: Source, probing: ProbingStore, options: Options) -> Source:
     """A source whose files are those that `probing` watches."""
     check = functools.partial(probing.check_unchanged, options)
-    return dataclasses.replace(source, check_current=check, stored_bytes=probing.watched_bytes)
+    store = cast(ProbingStore, source.store).store
+    return dataclasses.replace(source, store=store, check_current=check, stored_bytes=probing.watched_bytes)
 
 
 def _open_orbax(probing: ProbingStore, names: Sequence[str], listed: bool, options: Options) -> Source:

@@ -43,6 +43,7 @@ _SUFFIX = re.compile(
     re.IGNORECASE,
 )
 _STEP = re.compile(r"(?:[^./][^/]*_)?([0-9]{1,19})/?")
+_FLAX_STEP = re.compile(r"checkpoint_[0-9]+")
 _SHARD = re.compile(r".*-[0-9]+-of-[0-9]+(\.\w+)?\.safetensors", re.IGNORECASE)
 _INDEX = re.compile(r".*\.index(\.\w+)?\.json", re.IGNORECASE | re.DOTALL)  # perhaps of a variant, as "fp16"
 
@@ -86,11 +87,16 @@ def children_of(names: Sequence[str]) -> dict[str, list[str]]:
 
 
 def is_run(names: Sequence[str]) -> bool:
-    """Whether a `Store.list(depth=2)` shows a step that our manager or Orbax's saved."""
-    return any(
-        step_of(child) is not None and folder_format(below) in ("jaxckpt", "orbax")
-        for child, below in children_of(names).items()
-    )
+    """Whether a `Store.list(depth=2)` shows a step that a manager would resume from."""
+    for child, below in children_of(names).items():
+        format = folder_format(below) if step_of(child) is not None else None
+        if (
+            format in ("jaxckpt", "orbax")
+            or (format and child[:-1].isdecimal())
+            or _FLAX_STEP.fullmatch(child)
+        ):
+            return True
+    return False
 
 
 def format_of_file(name: str) -> str | None:

@@ -1,16 +1,18 @@
-"""A Zarr store that makes its documents and chunks on demand, from a checkpoint's verified reader."""
+"""`open_zarr`, and its Zarr store, which makes documents and chunks on demand from a verified reader."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import functools
+import os
 import re
 import threading
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
@@ -18,13 +20,30 @@ from jaxckpt.format import layout, zarr_metadata
 from jaxckpt.format.json_values import notes
 from jaxckpt.format.nodes import ArrayRef
 from jaxckpt.format.paths import leaves
+from jaxckpt.options import Options, or_default
 from jaxckpt.plan.boxes import Shape, cell_box, cells, grid_shape, intersect, whole, within
 from jaxckpt.plan.chunks import chunk_shape
 from jaxckpt.sources.base import Fill, Reader, Source
+from jaxckpt.sources.current import read_current
 from jaxckpt.storage.base import Bytes
+from jaxckpt.zarr_view import dtypes
 
 _CHUNK_BYTES = 4 * 2**20  # the most that a small slice has to read
 _CHUNK_NAME = re.compile(r"c(?:\.(?:0|[1-9][0-9]{0,18}))*")
+
+
+def open_zarr(path: str | os.PathLike[str], *, options: Options | None = None) -> zarr.Group:
+    """The checkpoint at `path` as a read-only Zarr group, with every array under its leaf's path.
+
+        group = jaxckpt.open_zarr("runs/gpt/400")
+        rows = group["params/embed"][:10]  # reads and checks only the part that holds them
+
+    A PRNG key shows as its uint32 data. `group.attrs["jaxckpt"]` has the leaves that are not arrays, the
+    metadata, and the name of any array whose path Zarr does not allow.
+    """
+    dtypes.register()
+    view = read_current(path, or_default(options), View)
+    return zarr.open_group(view, mode="r", zarr_format=3, use_consolidated=False)
 
 
 class _Array(NamedTuple):

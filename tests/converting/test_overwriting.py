@@ -101,12 +101,15 @@ def test_nothing_else_is_hidden_or_replaced(tmp_path):
     jaxckpt.export(tmp_path / "shards", OLD)
     with ocp.CheckpointManager(tmp_path / "theirs") as theirs:
         theirs.save(1, args=ocp.args.StandardSave(SMALL))
-    add(tmp_path, {"notes/a/c.0": "mine"})
+    add(tmp_path, {"notes/a/c.0": "mine", "flax/checkpoint_3": "", "hf/3/model.safetensors": ""})
     before, cases = (
         contents(tmp_path),
         [("zarr", "jaxckpt"), ("notes", "zarr"), ("shards/model.safetensors", None)],
     )
-    for name, format in [*cases, *itertools.product(["own", "run", "theirs", "theirs/1"], FOLDERS)]:
+    for name, format in [
+        *cases,
+        *itertools.product(["own", "run", "theirs", "theirs/1", "flax", "hf"], FOLDERS),
+    ]:
         with pytest.raises(CheckpointExistsError):
             jaxckpt.export(tmp_path / name, NEW, format=format, overwrite=True)
     assert contents(tmp_path) == before

@@ -42,7 +42,9 @@ def source(tmp_path_factory, monkeypatch):
 def large(tmp_path_factory):
     path = tmp_path_factory.mktemp("large")
     # Its shards' extents are prime, so chunks that followed them would be far over the limit.
-    jaxckpt.save(path / "in", {"w": on(mesh_of(x=2), ramp(2 * 1_000_003 * 3).reshape(3, -1), None, "x")})
+    jaxckpt.save(
+        path / "in", {"w": on(mesh_of(x=2), ramp(2 * 1_000_003 * 3).reshape(3, -1) % 2048, None, "x")}
+    )
     yield path / "in"
     shutil.rmtree(path)
 
@@ -52,7 +54,6 @@ def contents(folder):
 
 
 @targets
-@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 def test_a_leaf_larger_than_the_limit_streams(tmp_path, source, large, format, name, engine):
     options = Options(memory_limit=8 * MIB, engine=engine)
     jaxckpt.convert(source, tmp_path / "imports" / name, format=format, options=options)
@@ -65,7 +66,7 @@ def test_a_leaf_larger_than_the_limit_streams(tmp_path, source, large, format, n
     assert peak < options.memory_limit
     group = zarr.open_group(tmp_path / name) if format == "zarr" else jaxckpt.open_zarr(tmp_path / name)
     assert_holds(group["w"][0, :2000], ramp(2000, dtype="f2"))
-    assert np.isinf(group["w"][2, -2000:]).all()
+    assert_holds(group["w"][2, -2000:], (np.arange(6_000_018 - 2000, 6_000_018) % 2048).astype("f2"))
     shutil.rmtree(tmp_path)
 
 

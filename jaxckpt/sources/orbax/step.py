@@ -25,8 +25,7 @@ from jaxckpt.sources.names import (
     is_orbax_temporary,
 )
 from jaxckpt.sources.orbax import ocdbt
-from jaxckpt.sources.orbax.backing import check_stored, has_many_tiny_chunks
-from jaxckpt.sources.orbax.reader import OrbaxReader
+from jaxckpt.sources.orbax.reader import OrbaxReader, check_stored, has_many_tiny_chunks
 from jaxckpt.sources.orbax.trees import StepArrays, read_array_item, read_references, read_tree
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
 from jaxckpt.sources.raw import Scanned

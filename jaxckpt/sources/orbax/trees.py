@@ -22,10 +22,10 @@ from jaxckpt.sources.chunked import StoredArray
 from jaxckpt.sources.flax_msgpack import is_reference, scan_flax
 from jaxckpt.sources.locations import Extent, InMemory, Location, WholeFile, read_now, reporting_damage
 from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_TREE
-from jaxckpt.sources.orbax import ocdbt, references
+from jaxckpt.sources.orbax import ocdbt
 from jaxckpt.sources.orbax.reader import OrbaxReader
 from jaxckpt.sources.orbax.shardings import Shardings
-from jaxckpt.sources.orbax.zarr_arrays import ZarrArray, parse_array
+from jaxckpt.sources.orbax.zarr_arrays import ZarrArray, as_described, folder_named, parse_array, settings_of
 from jaxckpt.sources.raw import Scanned, raw_array
 from jaxckpt.sources.untrusted import (
     Malformed,
@@ -178,10 +178,8 @@ class _Tree:
                 self.leaf(path, node.value.partition("://")[2], "np.ndarray") if is_reference(node) else node
             )
         if is_reference(node):
-            settings, file = references.settings_of(node), self._store.where(self._aggregate_key)
-            leaf = self.leaf(
-                path, references.folder_named(settings, "/".join(map(str, path)), file), "np.ndarray"
-            )
+            settings, file = settings_of(node), self._store.where(self._aggregate_key)
+            leaf = self.leaf(path, folder_named(settings, "/".join(map(str, path)), file), "np.ndarray")
             self._settings[leaf] = settings
             return leaf
         children = [self.from_aggregate(c, (*path, key)) for key, c in zip(node.keys, node.children)]
@@ -198,7 +196,7 @@ class _Tree:
         arrays = self._open([leaf for leaf in self._leaves.values() if leaf.kind != "string"])
         for leaf, settings in self._settings.items():
             version = self._child(self.aggregate().root, "version")
-            arrays[leaf] = references.as_described(arrays[leaf], settings, version, leaf.path)
+            arrays[leaf] = as_described(arrays[leaf], settings, version, leaf.path)
         numbers = {
             leaf: array
             for leaf, array in arrays.items()
