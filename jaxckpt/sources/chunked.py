@@ -186,7 +186,7 @@ class ChunkReader:
         return self._queue.read(reads)
 
     def _run_frames(self, jobs: Sequence[FrameFill]) -> None:
-        cost = sum(map(self._frames.cost, jobs))
+        cost = self._frames.cost(jobs)
         self._memory.take(cost, self._window * 3 // 4)
         try:
             self._frames.read(jobs)

@@ -63,19 +63,24 @@ class FrameReader:
         self._store, self._queue, self._request_size, self._depth = store, queue, request_size, depth
         self._headers: dict[tuple[str, int], Frame] = {}  # of frames that later fills may want more of
 
-    def cost(self, job: FrameFill) -> int:
-        """Its requests, and a block as it is stored, as planes and whole."""
-        stored = min(job.extent.length, job.wanted + 3 * BLOCK, self._depth * self._request_size)
-        return stored + 3 * min(job.nbytes, BLOCK)
+    def cost(self, jobs: Sequence[FrameFill]) -> int:
+        """Their requests, and one block as it is stored, as planes and whole."""
+        most = self._depth * self._request_size
+        requests = sum([min(job.extent.length, job.wanted + 3 * BLOCK, most) for job in jobs])
+        return requests + 3 * min(max([job.nbytes for job in jobs]), BLOCK)
 
     def read(self, jobs: Sequence[FrameFill]) -> None:
-        """Frames of one block are all fetched at once, so the queue can merge neighbours."""
-        small = {n: _request(job, 0, BLOCK) for n, job in enumerate(jobs) if job.extent.length <= BLOCK}
+        """Frames that take one request are all fetched at once, so the queue can merge neighbours."""
+        small = {
+            n: _request(job, 0, self._request_size)
+            for n, job in enumerate(jobs)
+            if job.extent.length <= (self._request_size if job.wanted == job.nbytes else BLOCK)
+        }
         self._queue.read([read for read, _ in small.values()]).result()
         for n, job in enumerate(jobs):
             stored = _Stored(self._queue, job, self._request_size, self._depth)
             if n in small:
-                stored.begin_with(small.pop(n)[1])
+                stored.hold(small.pop(n)[1])
             with reporting_damage(self._store, job.leaf):
                 try:
                     self._decode(job, stored)
@@ -116,8 +121,8 @@ class _Stored:
         self._runs: deque[list[int]] = deque()  # not yet requested
         self._arriving: deque[tuple[int, Bytes, Pending[None]]] = deque()
 
-    def begin_with(self, block: Bytes) -> None:
-        self._held, self._wanted_until = block, BLOCK
+    def hold(self, all_of_it: Bytes) -> None:
+        self._held, self._wanted_until = all_of_it, len(all_of_it)
 
     def want(self, spans: Sequence[tuple[int, int]]) -> None:
         runs = self._runs
