@@ -35,8 +35,8 @@ _HOMES = {
     "load_async": "loading.api",
     "Part": "tree.parts",
     "PerProcess": "tree.containers",
-    "SaveHandle": "saving.handle",
-    "SaveStats": "saving.handle",
+    "SaveHandle": "saving.save",
+    "SaveStats": "saving.save",
     "Stateful": "tree.stateful",
     "convert": "converting.convert",
     "copy": "copying.api",
@@ -60,7 +60,7 @@ if _typing.TYPE_CHECKING:
     from jaxckpt.manager.manager import CheckpointManager
     from jaxckpt.manager.verify import verify
     from jaxckpt.saving.api import save, save_async
-    from jaxckpt.saving.handle import SaveHandle, SaveStats
+    from jaxckpt.saving.save import SaveHandle, SaveStats
     from jaxckpt.tree.containers import PerProcess, register
     from jaxckpt.tree.parts import Part
     from jaxckpt.tree.stateful import Stateful

@@ -19,17 +19,17 @@ class CheckpointError(Exception):
 
     def __init__(
         self,
-        problem: object = "",
-        *,
+        *args: object,
         details: Sequence[str] = (),
         remedy: str | Sequence[str] = "",  # one line, or several
         leaf: str | None = None,
         file: str | None = None,
     ) -> None:
-        self.problem = "\n".join(map(printable, [str(problem), *details]))
+        super().__init__(*args)
+        self.problem = "\n".join(map(printable, [str(self), *details]))
         self.remedy = "\n".join(map(printable, [remedy] if isinstance(remedy, str) else remedy))
         self.leaf, self.file = leaf, file
-        super().__init__(f"{self.problem}\n{self.remedy}" if self.remedy else self.problem)
+        self.args = (f"{self.problem}\n{self.remedy}" if self.remedy else self.problem,)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (), {**vars(self), "args": self.args}  # the message must not be escaped again
@@ -53,6 +53,10 @@ class UnsupportedTypeError(CheckpointError, TypeError):
 
 class CorruptCheckpointError(CheckpointError):
     """The stored files are damaged, incomplete, or not in a format that this release reads."""
+
+
+class SlimError(CorruptCheckpointError):
+    """The step was reduced to some of its leaves, so training cannot go on from it."""
 
 
 class StorageError(CheckpointError, OSError):

@@ -11,7 +11,6 @@ from jaxckpt.cli.report import Exit, Report, age_text
 from jaxckpt.errors import CheckpointNotFoundError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.manager import changes
-from jaxckpt.manager.directory import UNFINISHED, attempts_in
 from jaxckpt.options import Options
 from jaxckpt.reporting.tables import Table
 from jaxckpt.reporting.text import counted, size_text
@@ -80,13 +79,13 @@ def _dead(store: Store, name: str, older_than: float, options: Options) -> list[
     try:
         # List before reading the manifest, so that an attempt that commits meanwhile is seen as in use.
         names = folder.list(depth=1) or ()
-        ids = commit.unused(folder, attempts_in(names))
+        ids = commit.unused(folder, commit.attempts_in(names))
     except StorageError as error:
         if name and error.errno == errno.EACCES:  # someone else's, such as lost+found
             return []
         raise
     # Data with no manifest, and no manager's mark, may be a checkpoint that lost one file in a copy.
-    lost = bool(name) and layout.MANIFEST not in names and UNFINISHED not in names
+    lost = bool(name) and layout.MANIFEST not in names and layout.UNFINISHED not in names
     attempts = []
     for id in ids:
         data = folder.child(layout.data_folder(id))
@@ -96,7 +95,7 @@ def _dead(store: Store, name: str, older_than: float, options: Options) -> list[
             *files.values(),
             *concurrently(data.size, [key for key in files if files[key] is None], options),
         ]
-        age = max(time.time() - layout.attempt_started(id), 0)
+        age = max(time.time() - commit.began(folder, id), 0)
         state = "recent" if age < older_than else "lost" if lost else "dead"
         if state == "dead" and commit.may_commit(folder, id):
             state = "committing"

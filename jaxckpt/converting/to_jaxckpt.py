@@ -11,10 +11,9 @@ from jaxckpt.processes.group import ProcessGroup
 from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.saving.attempt import Attempt
-from jaxckpt.saving.payload import TreePayload
 from jaxckpt.saving.plan import Array, chunk_target, plan_save
+from jaxckpt.saving.portion import write_portion
 from jaxckpt.storage.base import Store
-from jaxckpt.storage.metrics import with_metrics
 
 
 def write_jaxckpt(contents: Contents, store: Store, options: Options) -> None:
@@ -23,13 +22,18 @@ def write_jaxckpt(contents: Contents, store: Store, options: Options) -> None:
     target = chunk_target(options)
     arrays = [Array(array.keys, array.info, grid_for(array, target)) for array in contents.arrays]
     plan = plan_save(contents.root, metadata, arrays, len(arrays), store, options, files=contents.files)
+    metrics = metrics_of(contents.source)
     with (
         staged(contents.source, contents.arrays, [array.grid for array in arrays], plan.files) as staging,
-        Operation("convert", store.url, [with_metrics(store, metrics_of(contents.source))]) as operation,
+        Operation("convert", store.url) as operation,
     ):
-        attempt = Attempt(store, TreePayload(plan, staging), ProcessGroup(), contents.replace, operation)
-        with progress_bar(f"Writing {store.url}", operation, options):
-            attempt.run()
+        operation.total = plan.nbytes
+        attempt = Attempt(
+            store, ProcessGroup(), operation, options, overwrite=contents.replace, metrics=metrics
+        )
+        with progress_bar(f"Writing {store.url}", operation, options), attempt:
+            portion = write_portion(attempt.output, plan, staging)
+            attempt.commit(portion.report(), portion.manifest)
 
 
 def _check_readable(contents: Contents) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
+import math
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,9 +19,9 @@ from jaxckpt.errors import (
     UnsupportedTypeError,
 )
 from jaxckpt.format import layout
-from jaxckpt.manager import directory
+from jaxckpt.manager import directory, record
 from jaxckpt.manager.directory import Step
-from jaxckpt.manager.local.run_file import RUN_FILE
+from jaxckpt.manager.record import Aside, Record
 from jaxckpt.options import Options, or_default
 from jaxckpt.reporting.events import for_step
 from jaxckpt.reporting.text import printable, some
@@ -99,15 +101,17 @@ def _copy_run(
     run: Store, steps: Mapping[int, Step], store: Store, overwrite: bool, options: Options
 ) -> Copied:
     """The newest step goes first. One that cannot be copied raises, after the others have been."""
-    _refuse_other_run(steps, store, overwrite, options)
-    others = [name for name in run.list(depth=1) or () if step_of(name) is None and name != RUN_FILE]
+    replaceable = _follow_record(record.read(run), steps, store, overwrite, options)
+    others = [name for name in run.list(depth=1) or () if step_of(name) is None and name not in record.FILES]
     warn_not_copied(run, others, "a step")
     done: dict[int, bool] = {}
     failed: dict[int, CheckpointError] = {}
     for _ in range(_MOST_LISTINGS):
         deleted = False
-        for number, step in sorted(steps.items(), reverse=True):
-            one = functools.partial(_copy, store.child(str(number)), overwrite, options)
+        for number, step in sorted(steps.items(), key=lambda pair: (pair[1].aside, -pair[0])):
+            one = functools.partial(
+                _copy, store.child(str(number)), overwrite or number in replaceable, options
+            )
             try:
                 with for_step(number):
                     done[number] = read_store(run.child(step.name), options, one)
@@ -136,10 +140,27 @@ def _copy_run(
     return Copied(sum(done.values()), len(done) - sum(done.values()))
 
 
-def _refuse_other_run(steps: Mapping[int, Step], store: Store, overwrite: bool, options: Options) -> None:
-    """Before anything is written, so that two runs are not mixed."""
-    there = directory.all_steps(store, options)
-    for number in () if overwrite else sorted(steps.keys() & there.keys()):
+def _follow_record(
+    source: Record, steps: Mapping[int, Step], store: Store, overwrite: bool, options: Options
+) -> set[int]:
+    """Refuse to mix two runs, and have the copy go back where the source has, before any step arrives.
+
+    Returns the steps that the source has set aside and saved again, whose old copies may be replaced.
+    """
+    there, theirs = directory.all_steps(store, options), record.read(store)
+    known = max([rewind.time for rewind in theirs.rewinds], default=0)
+    rewinds = [rewind for rewind in source.rewinds if rewind.time > known]
+    current = {(number, step.origin) for number, step in steps.items() if not step.aside}
+    # The source may since have deleted steps that it went back from.
+    left = [
+        Aside(number, step.origin, None)
+        for number, step in there.items()
+        if (number, step.origin) not in current | source.set_aside
+        and any(rewind.step < number and (step.time or math.inf) < rewind.time for rewind in rewinds)
+    ]
+    gone = source.set_aside | {entry[:2] for entry in left}
+    replaceable = {number for number, step in there.items() if (number, step.origin) in gone}
+    for number in () if overwrite else sorted((steps.keys() & there.keys()) - replaceable):
         attempt, other = steps[number].attempt, there[number]
         if attempt and not other.lost and not layout.same_origin(other.attempt, attempt):
             raise CheckpointExistsError(
@@ -147,8 +168,18 @@ def _refuse_other_run(steps: Mapping[int, Step], store: Store, overwrite: bool, 
                 remedy="Copy to another path, or pass overwrite=True to replace such steps.",
                 file=store.where(other.name),
             )
-    if later := [str(number) for number in there if number > max(steps)]:
+
+    def change(old: Record) -> Record:
+        staying = [entry for entry in old.aside if entry[:2] not in current]
+        aside = list(dict.fromkeys([*staying, *source.aside, *left]))
+        return dataclasses.replace(old, aside=aside, rewinds=list(dict.fromkeys([*old.rewinds, *rewinds])))
+
+    if rewinds and (source.aside or left or theirs.aside):
+        theirs = record.update(store, change)
+    latest = max([number for number, _ in current], default=-1)
+    if later := [str(n) for n, step in there.items() if n > latest and not step.is_aside(theirs)]:
         _log.warning(
             "%s has steps beyond the source's latest: %s. They stay, so `resume` there takes one of them.",
             store.url, some(later),
         )  # fmt: skip
+    return {number for number in replaceable & steps.keys() if steps[number].origin != there[number].origin}

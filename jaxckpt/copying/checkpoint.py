@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from jaxckpt.errors import CorruptCheckpointError, StorageError
 from jaxckpt.format import layout, limits
-from jaxckpt.format.manifest import attempt_of, with_attempt
+from jaxckpt.format.manifest import Manifest, attempt_of, with_attempt
 from jaxckpt.loading.verify import find_faults
 from jaxckpt.manager import changes, directory
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup
-from jaxckpt.reporting.events import Event, Listener, Operation
+from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.reporting.text import some
 from jaxckpt.saving import copies
@@ -24,8 +22,7 @@ from jaxckpt.sources.base import ReplacedError, Source
 from jaxckpt.sources.own import open_own
 from jaxckpt.sources.own_files import zarr_documents
 from jaxckpt.storage import commit, metrics
-from jaxckpt.storage.base import Queue, Store
-from jaxckpt.storage.local import NO_SPACE
+from jaxckpt.storage.base import Store
 
 _log = logging.getLogger("jaxckpt")
 
@@ -39,102 +36,50 @@ def copy_checkpoint(source: Source, store: Store, overwrite: bool, options: Opti
     if attempt_of(data) != origin:
         source.check_current()
         raise ReplacedError(f"{source.url} changed while it was being read. Read it again.")
-    stored = copies.Stored(source.store, origin, copies.files_of_manifest(manifest), {}, manifest.files)
+    if _has_copy(store, manifest, scores, overwrite, options):
+        return False
 
-    there = store.read(layout.MANIFEST, 0, limits.MANIFEST_BYTES) or b""
-    existing = attempt_of(there)
-    if existing and layout.same_origin(existing, origin) and with_attempt(there, existing, origin) == data:
-        if copies.is_complete(store, existing, stored) and not (overwrite and _is_damaged(store, options)):
-            if (old := metrics.read_metrics(store, existing)) != (new := old | scores):
-                metrics.write_metrics(store, existing, new)
-            _remove(store, _earlier_tries(store, existing), None)
-            _finish(store, existing)
-            return False
-        overwrite, scores = True, metrics.read_metrics(store, existing) | scores  # which repairs it
-    elif overwrite:
-        commit.refuse_too_new(store)
-
-    listeners: list[Listener] = [_Mark(store), metrics.with_metrics(store, scores)]
-    with source.still_current(), Operation("copy", store.url, listeners) as operation:
-        stored = stored._replace(documents=zarr_documents(source.store, manifest, options))
+    with source.still_current(), Operation("copy", store.url) as operation:
+        documents = zarr_documents(source.store, manifest, options)
+        stored = copies.Stored(
+            source.store, origin, copies.files_of_manifest(manifest), documents, manifest.files
+        )
         _warn_of_other_files(stored)
-        payload = _Copied(stored, data, sum([record.nbytes for record in manifest.arrays]), options)
-        with progress_bar(f"Copying to {store.url}", operation, options):
-            _ResumableAttempt(store, payload, ProcessGroup(), overwrite, operation).run()
+        operation.total = stored.nbytes
+        attempt = Attempt(
+            store, ProcessGroup(), operation, options, overwrite=overwrite, metrics=scores, origin=origin,
+            root_group=stored.root_group, resumable=True,
+        )  # fmt: skip
+        with progress_bar(f"Copying to {store.url}", operation, options), changes.marked(attempt):
+            earlier = _earlier_tries(store, attempt.id)
+            for other in earlier:
+                intact = copies.intact(store, other, stored.data, operation)
+                stored = stored.without(copies.duplicate(intact, other, attempt.output))
+            _remove(store, earlier, operation.advance)
+            copies.copy_files(stored, attempt.output)
+            attempt.commit(None, lambda new, _: (manifest, with_attempt(data, origin, new)))
     return True
 
 
-@dataclass
-class _Copied:
-    """A `Payload`."""
-
-    stored: copies.Stored
-    data: bytes  # the source's manifest
-    array_bytes: int
-    options: Options
-
-    @property
-    def nbytes(self) -> int:
-        return self.stored.nbytes
-
-    def compare(self, group: ProcessGroup, url: str, overwrite: bool) -> None:
-        pass
-
-    def new_attempt(self) -> str:
-        return layout.attempt_for_copy(self.stored.attempt)
-
-    @property
-    def root_group(self) -> bytes:
-        return self.stored.documents[layout.root_group(self.stored.attempt)]
-
-    def write(self, store: Store, queue: Queue, attempt: str, operation: Operation) -> tuple[list[str], Any]:
-        left = {file.key: file for file in self.stored.data}
-        earlier = _earlier_tries(store, attempt)
-        keys = [
-            layout.in_attempt(left.pop(file.key).key, attempt)
-            for other in earlier
-            for file in copies.reuse(store, other, attempt, list(left.values()), operation)
-        ]
-        _remove(store, earlier, operation.advance)
-        rest = self.stored._replace(data=list(left.values()))
-        return keys + copies.copy_files(rest, store, queue, attempt, operation), None
-
-    def stop(self) -> None:
-        pass
-
-    def manifest(self, attempt: str, reports: Sequence[Any]) -> tuple[bytes, int]:
-        return with_attempt(self.data, self.stored.attempt, attempt), self.array_bytes
-
-    def close(self) -> None:
-        pass
-
-
-class _ResumableAttempt(Attempt):
-    """After Ctrl-C or a failure of the storage, its files stay for the next `copy` to reuse."""
-
-    def _discard(self, attempt: str, error: BaseException) -> None:
-        temporary = isinstance(error, StorageError) and error.errno not in NO_SPACE
-        if isinstance(error, commit.OtherWriterError | ReplacedError) or not (
-            temporary or isinstance(error, KeyboardInterrupt)
-        ):
-            super()._discard(attempt, error)
-
-
-@dataclass
-class _Mark:
-    """Marks the folder as unfinished, or in a run a copy that is cut short would look like a damaged step."""
-
-    store: Store
-    _attempt: str | None = None
-
-    def __call__(self, event: Event) -> None:
-        if event.name == "claimed":
-            self._attempt = event.detail
-        if event.name in ("claim", "claimed"):  # twice, since another writer's sweep may take the first
-            if not self.store.exists(layout.MANIFEST) and not self.store.exists(directory.UNFINISHED):
-                changes.mark(self.store)
-        elif event.name == "ended":
-            _finish(self.store, None if event.detail else self._attempt)
+def _has_copy(
+    store: Store, source: Manifest, scores: Mapping[str, float], overwrite: bool, options: Options
+) -> bool:
+    """A step that is slim on one side only stays as it is, unless `overwrite` can make the copy whole."""
+    there = commit.refuse_too_new(store)
+    if there is None or not layout.same_origin(there.attempt, source.attempt):
+        return False
+    stored = copies.Stored(store, there.attempt, copies.files_of_manifest(there), {}, there.files)
+    if not copies.is_complete(store, there.attempt, stored):
+        return False
+    if overwrite and (there.slim > source.slim or _is_damaged(store, options)):
+        return False
+    if scores:
+        metrics.add_metrics(store, there.attempt, scores)
+    _remove(store, _earlier_tries(store, there.attempt), None)
+    with contextlib.suppress(StorageError, CorruptCheckpointError):  # a mark that stays does no harm
+        if store.exists(layout.UNFINISHED):
+            changes.unmark(store, there.attempt)
+    return True
 
 
 def _is_damaged(store: Store, options: Options) -> bool:
@@ -157,12 +102,6 @@ def _remove(store: Store, attempts: Mapping[str, Sequence[str]], progress: direc
         commit.remove(store, attempt, attempts[attempt], progress)
 
 
-def _finish(store: Store, attempt: str | None) -> None:
-    with contextlib.suppress(StorageError, CorruptCheckpointError):  # a mark that stays does no harm
-        if store.exists(directory.UNFINISHED):
-            changes.unmark(store, attempt)
-
-
 def _warn_of_other_files(stored: copies.Stored) -> None:
     folder = layout.data_folder(stored.attempt)
     inside = [
@@ -173,7 +112,7 @@ def _warn_of_other_files(stored: copies.Stored) -> None:
     beside = [
         name
         for name in stored.store.list(depth=1) or ()
-        if name not in (layout.MANIFEST, directory.UNFINISHED)
+        if name not in (layout.MANIFEST, layout.UNFINISHED)
         and not (layout.attempt_of_folder(name) or layout.attempt_of_metrics(name))
     ]
     warn_not_copied(stored.store, beside + inside, "the checkpoint")

@@ -173,6 +173,14 @@ def reached_preemption_point(count: int) -> bool:
     return service is not None and bool(service.reached_sync_point(count))
 
 
+def preemption_noticed() -> bool:
+    """Whether any of several processes has had SIGTERM, even if no sync point has been reached since."""
+    try:
+        return bool(key_value_client().key_value_try_get("RECEIVED_PREEMPTION_NOTICE"))
+    except RuntimeError:  # the key is not there
+        return False
+
+
 def distributed_count() -> int:
     """The processes given to `jax.distributed.initialize`, or 1. It does not start the backend."""
     from jax._src.distributed import global_state

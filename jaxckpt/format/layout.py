@@ -11,6 +11,9 @@ MANIFEST = "manifest.msgpack"
 ZARR_JSON = "zarr.json"
 FILES = "files/"
 FILES_INDEX = "files.json"
+# In a step's folder, from before a new step's first byte until it has committed, and throughout a deletion.
+# Nothing else tells those from a step that has lost its manifest.
+UNFINISHED = "unfinished.jaxckpt"
 
 ATTEMPT = re.compile(r"[0-9a-f]{24}")
 _KEPT_BY_COPIES = 16  # digits of an attempt id
@@ -31,12 +34,17 @@ def new_attempt() -> str:
 
 def attempt_for_copy(attempt: str) -> str:
     """A fresh id for a copy of an attempt. It keeps the time, and enough more to recognise the original."""
-    return attempt[:_KEPT_BY_COPIES] + os.urandom(12 - _KEPT_BY_COPIES // 2).hex()
+    return origin(attempt) + os.urandom(12 - _KEPT_BY_COPIES // 2).hex()
+
+
+def origin(attempt: str) -> str:
+    """What a save's id has in common with those of its copies."""
+    return attempt[:_KEPT_BY_COPIES]
 
 
 def same_origin(attempt: str | None, other: str) -> bool:
     """Whether two attempts are one save, or copies of it."""
-    return attempt is not None and attempt[:_KEPT_BY_COPIES] == other[:_KEPT_BY_COPIES]
+    return attempt is not None and origin(attempt) == origin(other)
 
 
 def in_attempt(key: str, attempt: str) -> str:

@@ -26,7 +26,7 @@ from jaxckpt.format.paths import array_paths
 from jaxckpt.version import __version__
 
 VERSION = 1
-_FEATURES = ("blosc",)  # what this release knows of the names in `requires`
+_FEATURES = ("blosc", "slim")  # that `requires` may name
 _LONGEST_PART = 255  # in bytes, as on most filesystems
 _LONGEST_NAME = 512  # half of a bucket's limit, which the checkpoint's own path shares
 _UNWRITABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
@@ -51,6 +51,7 @@ class Manifest:
     packs: Sequence[tuple[str, int]]  # name and size
     chunks: ChunkTable  # the arrays in order, and each one's chunks in C order
     files: Mapping[str, FileRecord] = dataclasses.field(default_factory=dict)
+    slim: bool = False  # a step that has only some of its leaves left
 
     @functools.cached_property
     def first_row(self) -> list[int]:
@@ -73,7 +74,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
     fields = {
         "format": "jaxckpt",
         "version": VERSION,
-        "requires": ["blosc"] * (manifest.codec == "blosc"),
+        "requires": ["blosc"] * (manifest.codec == "blosc") + ["slim"] * manifest.slim,
         "writer": f"jaxckpt {__version__}",
         "attempt": manifest.attempt,
         "tree": encode_node(manifest.root),
@@ -134,6 +135,7 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
             ],
             chunks=decode_table(field(fields, "chunks", dict)),
             files=decode_files(field(fields, "files", list, [])),
+            slim="slim" in fields["requires"],
         )
         _check_chunks(manifest)
     except ValueError as error:

@@ -67,6 +67,7 @@ class Resuming(NamedTuple):
 
     migrations: Sequence[LoadArgs] = ()  # further arguments, tried in order if the step does not fit without
     init: Callable[[], Any] | None = None  # gives values to the abstract leaves that are not loaded
+    admit: Callable[[Source], None] = lambda source: None  # sees the step before it is read, and may refuse it
 
 
 @overload
@@ -137,6 +138,8 @@ def load_from(
     def read(args: LoadArgs, sharing: Sharing | None, source: Source) -> Any:
         # No object's state is set until every process has its tree.
         with sharing.step() if sharing else contextlib.nullcontext():
+            if resuming:
+                resuming.admit(source)
             loading, build = _prepare(source, like, args, options, operation, sharing, resuming)
             with progress_bar(f"Loading {source.url}", operation, options):
                 leaves = loading.run()

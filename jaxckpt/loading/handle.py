@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from jaxckpt.errors import CheckpointError
 from jaxckpt.options import Options
-from jaxckpt.reporting.events import Event, Operation
+from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.reporting.text import printable
 
@@ -27,11 +27,11 @@ class LoadHandle(Generic[T]):
         self._tree: list[Any] = []
         alive = weakref.ref(self)
 
-        def stop_if_dropped(event: Event) -> None:
-            if event.name == "progress" and alive() is None:
+        def stop_if_dropped() -> None:
+            if alive() is None:
                 raise CancelledError
 
-        operation.listeners.append(stop_if_dropped)
+        operation.checks.append(stop_if_dropped)
 
     def done(self) -> bool:
         """Whether the load has ended, in success or failure."""

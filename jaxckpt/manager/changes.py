@@ -1,25 +1,69 @@
-"""Changes a step's folder, in which other writers may be at work: its mark, its metrics, its removal."""
+"""Changes a run in which other writers may be at work: a step's mark, its metrics, its removal, a rewind."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TypeVar
 
-from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, StorageError
+from jaxckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    SlimError,
+    StorageError,
+)
 from jaxckpt.format import layout
+from jaxckpt.format.layout import UNFINISHED
 from jaxckpt.format.manifest import Manifest
-from jaxckpt.manager import directory
-from jaxckpt.manager.directory import UNFINISHED, UNFINISHED_STAGED, Folder, Progress, Step
-from jaxckpt.manager.local.run_file import RUN_FILE, record_deletion
+from jaxckpt.manager import directory, record
+from jaxckpt.manager.directory import MARKS, Folder, Progress, Step
+from jaxckpt.manager.record import Aside, Record, Rewind
 from jaxckpt.options import Options
 from jaxckpt.reporting.events import Operation
+from jaxckpt.saving import pending
+from jaxckpt.saving.attempt import Attempt
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.local import NO_SPACE
-from jaxckpt.storage.metrics import write_metrics
+from jaxckpt.storage.metrics import add_metrics
 
+T = TypeVar("T")
+
+_log = logging.getLogger("jaxckpt")
 _SAVING = b"A save of this step is running, or was cut short.\n"
 _DELETING = b"deleting\n"
+_REMEMBERED = 32  # deletions by hand
+
+
+@contextlib.contextmanager
+def marked(attempt: Attempt, make_room: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """On process 0: enter an attempt at a step, under a mark unless the step is there already."""
+    folder = attempt.store
+    new = not folder.exists(layout.MANIFEST)
+    try:
+        with pending.writing(folder.url):
+            try:
+                if new:
+                    mark(folder)
+            except StorageError as error:  # a quota or a bucket says nothing until it is full
+                if error.errno not in NO_SPACE or not make_room():
+                    raise
+                mark(folder)
+            with attempt:
+                # Until the attempt was there, another writer's sweep could take the mark for a leftover.
+                if new and not folder.exists(UNFINISHED):
+                    mark(folder)
+                yield
+    finally:
+        # After a failure other processes may still be writing. A mark that stays does no harm, and is swept.
+        if attempt.manifest or attempt.group.count == 1:
+            with contextlib.suppress(StorageError, CorruptCheckpointError):
+                if new or folder.exists(UNFINISHED):
+                    unmark(folder, attempt.id if attempt.manifest else commit.winner(folder))
 
 
 def mark(folder: Store, note: bytes = _SAVING) -> None:
@@ -39,10 +83,10 @@ def unmark(folder: Store, attempt: str | None, *, own: bool = False) -> None:
     if layout.MANIFEST in names:
         if not (own or folder.renames) and folder.read(UNFINISHED) == _DELETING:
             return
-    elif directory.attempts_in(names):
+    elif commit.attempts_in(names):
         return
     commit.sync_folder(folder)  # the commit or the removal must outlast the mark
-    folder.delete([*(name for name in (UNFINISHED_STAGED, UNFINISHED) if name in names), "/"])
+    folder.delete([*(name for name in MARKS if name in names), "/"])
 
 
 def cancel_deletion(folder: Store, attempt: str) -> None:
@@ -101,11 +145,12 @@ def _delete_step(store: Store, step: Step, wanted: Callable[[], bool], progress:
         except StorageError as error:
             if error.errno not in NO_SPACE:  # deletion must still work on a full disk
                 raise
-        return directory.look(store, step.number).step == (None if step.lost else step) and wanted()
+        now = directory.look(store, step.number).step
+        return now == (None if step.lost else step._replace(aside=False)) and wanted()
 
     if step.lost:
         ready()
-    elif folder.withdraw(layout.MANIFEST, staging=layout.withdrawn_manifest(step.attempt), ready=ready):
+    elif commit.withdraw(folder, step.attempt, ready):
         try:
             commit.sync_folder(folder)  # or a loss of power could bring back a manifest with no data
         except StorageError as error:
@@ -120,8 +165,8 @@ def _delete_step(store: Store, step: Step, wanted: Callable[[], bool], progress:
     return tidy(store, directory.look(store, step.number, marked=True))
 
 
-def delete_by_hand(store: Store, step: Step) -> bool:
-    """`CheckpointManager.delete`. False if some files stay."""
+def delete_by_hand(store: Store, step: Step) -> None:
+    """`CheckpointManager.delete`."""
     folder = store.child(step.name)
     if not step.ours:
         own = step.format == "jaxckpt"
@@ -133,13 +178,13 @@ def delete_by_hand(store: Store, step: Step) -> bool:
         )
     manifest = commit.refuse_too_new(folder)
     doomed: list[Step] = []
-    if store.exists(RUN_FILE):
-        latest = next(directory.newest_first(store, directory.entries(store)), None)
-        record_deletion(store, step.attempt, rollback=step == latest)
+    listed = directory.listing(store)
+    if listed.record.id:
+        _record_deletion(store, step, step == next(directory.newest_first(store, listed), None))
 
     def leaves_a_step() -> bool:
         """Whether another step stays, if there is one. Another writer's retention may be deleting it."""
-        for other in directory.newest_first(store, directory.entries(store)):
+        for other in directory.newest_first(store, directory.listing(store)):
             if other.number != step.number and not other.lost:
                 if store.renames and other.ours and other.attempt:
                     cancel_deletion(store.child(other.name), other.attempt)
@@ -150,7 +195,9 @@ def delete_by_hand(store: Store, step: Step) -> bool:
         return not doomed
 
     if (whole := delete_step(store, step, manifest, leaves_a_step)) is not None:
-        return whole
+        if not whole:
+            _log.warning("Step %d is deleted, but some files stay in %s.", step.number, folder.url)
+        return
     if doomed:
         sign = store.where(f"{doomed[0].name}/{UNFINISHED}")
         raise commit.OtherWriterError(
@@ -160,23 +207,103 @@ def delete_by_hand(store: Store, step: Step) -> bool:
         )
     if directory.look(store, step.number).step:
         raise commit.other_writer(folder, "got in the way of this deletion, so the step was kept")
-    return True
+
+
+def _record_deletion(store: Store, step: Step, is_latest: bool) -> None:
+    """Keep a step from coming back out of `local`, and after the latest any later step that is only there."""
+    rewinds = [Rewind(step.number, time.time())] * is_latest
+
+    def change(old: Record) -> Record:
+        deleted = [*old.deleted, step.origin][-_REMEMBERED:]
+        return dataclasses.replace(old, deleted=deleted, rewinds=_with(old.rewinds, rewinds))
+
+    record.update(store, change)
+
+
+def rewind(store: Store, number: int, options: Options, progress: Progress = None) -> list[int]:
+    """Make a step the latest. Returns the steps that this sets aside."""
+    step = _whole_step(store, number, options)
+    before, later = set_aside_after(store, number, step.origin, options, progress)
+    # Retention marks a step and then reads the record, so it or this sees the other.
+    try:
+        if step.ours:
+            found = directory.look(store, number)
+            if (
+                found.leftovers.marked
+                and not store.renames
+                and store.read(f"{number}/{UNFINISHED}") == _DELETING
+            ):
+                raise commit.other_writer(store, f"is deleting step {number}")
+            tidy(store, found, progress)  # which stops a deletion, and a slimming
+        if _whole_step(store, number, options).origin != step.origin:
+            raise commit.other_writer(store, f"replaced step {number} just now")
+    except (CheckpointNotFoundError, SlimError, commit.OtherWriterError):
+        record.update(store, lambda now: dataclasses.replace(now, aside=before.aside, rewinds=before.rewinds))
+        raise
+    return later
+
+
+def set_aside_after(
+    store: Store, number: int, origin: str | None, options: Options, progress: Progress = None
+) -> tuple[Record, list[int]]:
+    """Change the record for a rewind. Returns the record as it was, and the steps that are set aside."""
+    before = directory.listing(store, progress).record
+    later = [
+        step for step in directory.all_steps(store, options, number, progress).values() if not step.aside
+    ]
+    aside = [
+        Aside(s.number, s.origin, after) for s, after in zip(later, [origin, *[s.origin for s in later]])
+    ]
+    rewinds = [Rewind(number, time.time())]
+
+    def change(old: Record) -> Record:
+        back = old.line_of(number, origin or "")
+        staying = [entry for entry in old.aside if entry not in back]
+        return dataclasses.replace(old, aside=_with(staying, aside), rewinds=_with(old.rewinds, rewinds))
+
+    if later or before != Record():
+        record.update(store, change)
+    return before, [step.number for step in later]
+
+
+def _with(old: Sequence[T], new: Collection[T]) -> list[T]:
+    return list(dict.fromkeys([*old, *new]))
+
+
+def _whole_step(store: Store, number: int, options: Options) -> Step:
+    step = directory.require(store, number, options)
+    if step.lost:
+        raise directory.lost_error(store, step)
+    manifest = commit.current(store.child(step.name)) if step.format == "jaxckpt" else None
+    if manifest and manifest.slim:
+        raise slim_error(store.child(step.name))
+    return step
+
+
+def slim_error(folder: Store) -> SlimError:
+    return SlimError(
+        f"{folder.url} is a slim step, so training cannot go on from it.",
+        remedy="Take a whole step; `jaxckpt ls` marks the slim ones. To start a new run from this "
+        "one's leaves, load it with partial=True.",
+        file=folder.url,
+    )
 
 
 def update_metrics(store: Store, number: int, new: Mapping[str, float], options: Options) -> None:
-    step, old = directory.current_metrics(store, number, options)
+    step, _ = directory.current_metrics(store, number, options)
     if step.format == "flax":
         raise ValueError(f"Step {number} is a single Flax file, which has no place for metrics.")
     folder = store.child(step.name)
-    try:
-        write_metrics(folder, step.owner, {**old, **new})
-    finally:
-        if directory.look(store, number, step.name).step != step:
+    while True:
+        add_metrics(folder, step.owner, new)
+        if (now := directory.look(store, number, step.name).step) == step:
+            return
+        if now is None or now.lost or now.origin != step.origin:
             folder.delete([layout.metrics_file(step.owner), "/"])
             raise CheckpointNotFoundError(
-                f"Step {number} in {store.url} was deleted or overwritten just now.",
-                file=folder.url,
+                f"Step {number} in {store.url} was deleted or overwritten just now.", file=folder.url
             )
+        step = now  # it was slimmed or repaired, and the old file goes with the next sweep
 
 
 def _is_understood(folder: Store) -> bool:

@@ -15,23 +15,21 @@ from typing import NamedTuple, TypeVar
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from jaxckpt.format import layout, limits
 from jaxckpt.format.manifest import attempt_of
+from jaxckpt.manager import record
 from jaxckpt.manager.policy import Policy
+from jaxckpt.manager.record import Record
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, folder_format, step_of
 from jaxckpt.storage import metrics
 from jaxckpt.storage.base import Store
+from jaxckpt.storage.commit import attempts_in
 
 T = TypeVar("T")
 U = TypeVar("U")
 Progress = Callable[[], None] | None
-Entries = Mapping[int, Sequence[str]]  # the names that each number has, the plain one first
 
-# Present from before a new step's first byte until it has committed, and throughout a deletion. Nothing else
-# tells those from a step that has lost its manifest.
-UNFINISHED = "unfinished.jaxckpt"
-UNFINISHED_STAGED = f"{UNFINISHED}.tmp"  # release 1.0.0 wrote the mark through this name
-
+MARKS = (f"{layout.UNFINISHED}.tmp", layout.UNFINISHED)  # a crash of release 1.0.0 could leave the first
 _FLAX_FILE = re.compile(r"checkpoint_[0-9]+")
 
 
@@ -44,6 +42,8 @@ class Step(NamedTuple):
     attempt: str | None = None  # None in another format, or where damage hides it
     ours: bool = False  # whether a manager may delete it
     lost: bool = False  # its data is there, but not the file that commits it
+    remains: str | None = None  # where damage hides its attempt: the newest that has a folder
+    aside: bool = False  # known only for a step that was found through a `Listing`
 
     @property
     def time(self) -> float | None:
@@ -55,12 +55,30 @@ class Step(NamedTuple):
         """What its metrics file is named for."""
         return self.attempt or self.format
 
+    @property
+    def origin(self) -> str:
+        """What tells it from other saves of its number. Copying, slimming and damage do not change it."""
+        return layout.origin(known) if (known := self.attempt or self.remains) else self.format
+
+    @property
+    def replaceable(self) -> bool:
+        """Whether a save of the same number would take its place, and not merely hide it."""
+        return self.format == "jaxckpt" and self.name == str(self.number)
+
+    def is_aside(self, record: Record) -> bool:
+        return (self.number, self.origin) in record.set_aside
+
+
+class Listing(NamedTuple):
+    names: Mapping[int, Sequence[str]]  # those that may be steps, ascending, with the plain name first
+    record: Record
+
 
 class Leftovers(NamedTuple):
     """What jaxckpt wrote in a step's folder that no checkpoint needs. A running save looks the same."""
 
     attempts: Mapping[str, Sequence[str]] = {}  # each with the names of its metrics files
-    marked: bool = False  # the folder holds `UNFINISHED`
+    marked: bool = False  # the folder holds `layout.UNFINISHED`
 
 
 class Folder(NamedTuple):
@@ -73,15 +91,15 @@ class Folder(NamedTuple):
     scored: bool = True  # false if the step is known to have no metrics
 
 
-def entries(store: Store, progress: Progress = None) -> Entries:
-    """The names that may be steps, ascending. A missing directory is empty; an unreadable one raises."""
+def listing(store: Store, progress: Progress = None) -> Listing:
+    """A missing directory is empty; an unreadable one raises."""
     names = store.entries(depth=1, progress=progress)
     _refuse_other_places(store, names)
     numbered = [(number, name) for name in names or () if (number := step_of(name)) is not None]
     found: dict[int, list[str]] = {}
     for number, name in sorted(numbered, key=lambda pair: (pair[0], pair[1].rstrip("/") != str(pair[0]))):
         found.setdefault(number, []).append(name)
-    return found
+    return Listing(found, record.read(store, names or ()))
 
 
 def each(store: Store, function: Callable[[T], U], items: Sequence[T], options: Options) -> list[U]:
@@ -91,10 +109,10 @@ def each(store: Store, function: Callable[[T], U], items: Sequence[T], options: 
     )
 
 
-def look_up(store: Store, number: int, names: Sequence[str]) -> Folder:
+def look_up(store: Store, listed: Listing, number: int) -> Folder:
     """Of the folders for one step number, the first that holds a step."""
     found = []
-    for entry in names:
+    for entry in listed.names.get(number, ()):
         if entry != (name := entry.rstrip("/")):
             found.append(look(store, number, name))
         elif _FLAX_FILE.fullmatch(name):
@@ -106,29 +124,36 @@ def look_up(store: Store, number: int, names: Sequence[str]) -> Folder:
     plain = next(
         (folder for folder in found if folder.name == str(number)), Folder(number, str(number), None)
     )
-    return plain._replace(step=found[-1].step, scored=found[-1].scored) if found else plain
+    if not found or (step := found[-1].step) is None:
+        return plain
+    aside = bool(listed.record.aside) and step.is_aside(listed.record)
+    return plain._replace(step=step._replace(aside=True) if aside else step, scored=found[-1].scored)
+
+
+def step_in(store: Store, listed: Listing, number: int) -> Step | None:
+    return look_up(store, listed, number).step
 
 
 def scan(store: Store, options: Options, above: int = -1, progress: Progress = None) -> list[Folder]:
     """For each number, its step and the leftovers in its plainly named folder."""
 
-    def one(entry: tuple[int, Sequence[str]]) -> Folder:
+    def one(number: int) -> Folder:
         if progress:
             progress()
-        return look_up(store, *entry)
+        return look_up(store, listed, number)
 
     earlier = None
     while True:
-        listed = [entry for entry in entries(store, progress).items() if entry[0] > above]
-        folders = each(store, one, listed, options)
+        listed = listing(store, progress)
+        folders = each(store, one, [number for number in listed.names if number > above], options)
         # A live run can commit one step and delete another while it is listed, so "none" must be seen twice.
-        if not folders or folders == earlier or any(folder.step for folder in folders):
+        if not folders or folders == earlier or any(f.step and not f.step.aside for f in folders):
             return folders
         earlier = folders
 
 
 def all_steps(store: Store, options: Options, above: int = -1, progress: Progress = None) -> dict[int, Step]:
-    """Every step in ascending order, lost ones too."""
+    """Every step in ascending order, even those that are lost or set aside."""
     return {folder.number: folder.step for folder in scan(store, options, above, progress) if folder.step}
 
 
@@ -137,39 +162,41 @@ def steps_if_run(store: Store, options: Options) -> dict[int, Step]:
     try:
         return all_steps(store, options)
     except CheckpointError as error:
+        if isinstance(error, CorruptCheckpointError):  # the run's record
+            raise
         if getattr(error, "errno", None) not in (None, errno.EACCES):  # the storage failed
             raise
         return {}
 
 
 def committed(store: Store, options: Options, progress: Progress = None) -> dict[int, Step]:
-    """The steps that have their manifest. It raises if there are steps and all have lost theirs."""
-    steps = all_steps(store, options, progress=progress)
+    """The steps that count. It raises if there are some and all have lost their manifests."""
+    steps = {n: step for n, step in all_steps(store, options, progress=progress).items() if not step.aside}
     whole = {number: step for number, step in steps.items() if not step.lost}
     if steps and not whole:
         _refuse_lost(store, max(steps))
     return whole
 
 
-def newest_first(store: Store, listed: Entries, progress: Progress = None) -> Iterator[Step]:
-    """The steps among `listed`, lost ones too. Each is looked at only when it is asked for."""
+def newest_first(store: Store, listed: Listing, progress: Progress = None) -> Iterator[Step]:
+    """The steps that are not set aside, lost ones too. Each is looked at only when it is asked for."""
     earlier, seen = None, False
-    while listed:
-        for number in reversed(list(listed)):
+    while listed.names:
+        for number in reversed(list(listed.names)):
             if progress:
                 progress()
-            if step := look_up(store, number, listed[number]).step:
+            if (step := step_in(store, listed, number)) and not step.aside:
                 seen = True
                 yield step
         if seen or listed == earlier:  # as in `scan`
             return
-        earlier, listed = listed, entries(store, progress)
+        earlier, listed = listed, listing(store, progress)
 
 
 def latest(store: Store) -> Step | None:
     """The highest of `committed`."""
     lost = None
-    for step in newest_first(store, entries(store)):
+    for step in newest_first(store, listing(store)):
         if not step.lost:
             return step
         lost = lost or step
@@ -190,8 +217,8 @@ def best(store: Store, policy: Policy, options: Options, progress: Progress = No
 
 
 def find(store: Store, number: int) -> Step | None:
-    """A step, even a lost one. Only Orbax's other names need the directory's listing."""
-    return look(store, number).step or look_up(store, number, entries(store).get(number, ())).step
+    """A step, even one that is lost or set aside. Only Orbax's other names need the directory's listing."""
+    return look(store, number).step or step_in(store, listing(store), number)
 
 
 def require(store: Store, number: int, options: Options) -> Step:
@@ -204,14 +231,15 @@ def look(store: Store, number: int, name: str | None = None, *, marked: bool = F
     """One folder, by default the plainly named one. With `marked`, as it would be with the mark."""
     name = name or str(number)
     names = store.list(name, 1) or ()
-    other = None if layout.MANIFEST in names else _other_format(store, number, name, names)
+    other = None if layout.MANIFEST in names else other_format(store, number, name, names)
     plain = name == str(number)
     # Only Orbax's steps have prefixes, and "export_400" is the user's own. So is "0400", but it is a step.
     if not plain and not (name.isdecimal() and layout.MANIFEST in names):
         return Folder(number, name, other if other and other.format == "orbax" else None)
 
     attempts, ours, alive = attempts_in(names), plain and not store.is_link(name), None
-    marked = marked or UNFINISHED in names or UNFINISHED_STAGED in names
+    remains = max(attempts, default=None)
+    marked = marked or any(mark in names for mark in MARKS)
     if layout.MANIFEST in names:
         if len(attempts) == 1:
             alive = attempts[0]
@@ -219,9 +247,9 @@ def look(store: Store, number: int, name: str | None = None, *, marked: bool = F
             alive = attempt_of(store.read(f"{name}/{layout.MANIFEST}", 0, limits.MANIFEST_BYTES) or b"")
         step: Step | None = Step(number, name, "jaxckpt", alive, ours)
         if alive is None:  # any attempt could be the one that a good copy of the manifest names
-            return Folder(number, name, step)
+            return Folder(number, name, Step(number, name, "jaxckpt", None, ours, False, remains))
     elif attempts and not marked:
-        return Folder(number, name, Step(number, name, "jaxckpt", ours=ours, lost=True))
+        return Folder(number, name, Step(number, name, "jaxckpt", None, ours, True, remains))
     else:
         step = other
     files: dict[str, list[str]] = {attempt: [] for attempt in attempts}
@@ -230,11 +258,6 @@ def look(store: Store, number: int, name: str | None = None, *, marked: bool = F
             files.setdefault(attempt, []).append(file)
     scored = alive is None or bool(files.pop(alive, None))
     return Folder(number, name, step, Leftovers(files, marked) if ours else Leftovers(), scored)
-
-
-def attempts_in(names: Sequence[str]) -> list[str]:
-    """The attempts that have a folder in this listing."""
-    return [found for name in names if name.endswith("/") and (found := layout.attempt_of_folder(name))]
 
 
 def read_metrics(store: Store, step: Step) -> dict[str, float]:
@@ -258,7 +281,9 @@ def current_metrics(store: Store, number: int, options: Options) -> tuple[Step, 
 
 
 def not_found(store: Store, wanted: int | str, options: Options) -> CheckpointNotFoundError:
-    steps = [str(number) for number, step in all_steps(store, options).items() if not step.lost]
+    steps = [
+        str(number) for number, step in all_steps(store, options).items() if not (step.lost or step.aside)
+    ]
     shown = ", ".join(steps if len(steps) <= 12 else [*steps[:3], "...", *steps[-6:]])
     what = f"step {wanted}" if isinstance(wanted, int) else f"{wanted} step"
     cause = " None has the metric that best_by names." if wanted == "best" and steps else ""
@@ -284,7 +309,7 @@ def _refuse_lost(store: Store, number: int) -> None:
         raise lost_error(store, step)
 
 
-def _other_format(store: Store, number: int, name: str, names: Sequence[str]) -> Step | None:
+def other_format(store: Store, number: int, name: str, names: Sequence[str]) -> Step | None:
     if not folder_format(names) and sum(entry.endswith("/") for entry in names) > len(attempts_in(names)):
         names = store.list(name, 2) or ()  # old Orbax steps show only in their items
     # On a bucket Orbax writes in place, and marks the end in these two ways.

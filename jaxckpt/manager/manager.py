@@ -5,29 +5,27 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeVar, Unpack, overload
 
-from jaxckpt.errors import CoordinationError
-from jaxckpt.loading.api import LoadArgs, load_from
+from jaxckpt.errors import CheckpointNotFoundError
+from jaxckpt.loading.api import LoadArgs, Resuming, load_from, migrations_of
 from jaxckpt.manager import changes, directory, resuming
-from jaxckpt.manager.background import Background
-from jaxckpt.manager.hook import Hook, OnCommit
-from jaxckpt.manager.local.tier import Load, LocalTier
+from jaxckpt.manager.background import Background, same_tiers
 from jaxckpt.manager.policy import Due, KeepIf, Policy, Schedule, plain_metrics, step_number
-from jaxckpt.manager.retention import Retention
-from jaxckpt.manager.step_save import exists_error
+from jaxckpt.manager.steps import OnCommit
 from jaxckpt.options import Options, or_default
-from jaxckpt.processes.group import process, share, together
-from jaxckpt.processes.preemption import Notices, listen
+from jaxckpt.processes.group import agree, process, share, together
+from jaxckpt.processes.preemption import notices
 from jaxckpt.reporting.events import Operation, for_step
-from jaxckpt.saving.api import start_save
+from jaxckpt.reporting.text import printable
 from jaxckpt.saving.files import Files
 from jaxckpt.sources.base import Source
+from jaxckpt.sources.current import read_store
+from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
 
 T = TypeVar("T")
@@ -56,8 +54,9 @@ class CheckpointManager:
                 if manager.preempted:
                     break
 
-    A step is kept if any `keep_*` rule keeps it, and all are if none is set. With several processes, each
-    must call `save`, `resume`, `watch`, and `load` of "latest" or "best". Any one may call the rest.
+    A step is kept if any `keep_*` rule keeps it, and all are if none is set. So is the last good step: the
+    newest of those with the fewest arrays that hold a NaN or an infinity. With several processes, each
+    must call `save`, `resume`, `rewind`, `watch`, and `load` of "latest" or "best". Any may call the rest.
 
     Args:
         directory: A folder or URL. Nothing is written there before the first save.
@@ -68,7 +67,8 @@ class CheckpointManager:
         keep_every: Keep the steps that are multiples of this, or steps this far apart in time.
         keep_best: Keep this many steps with the best value of the metric `best_by`.
         best_by: The name of a metric. A step without it, or with NaN, is never best.
-        best_mode: Whether the lowest ("min") or the highest ("max") value is best.
+        best_mode: Whether the lowest ("min") or the highest ("max") value is best. It is needed unless the
+            metric's name has "loss" or "error" in it.
         options: See `Options`.
         keep_if: Keep the steps for which `keep_if(step, metrics)` is true, or raises.
         on_commit: Process 0 calls `on_commit(step, stats)` in the background for each step that commits, in
@@ -76,6 +76,8 @@ class CheckpointManager:
         local: A fast folder on each host, which need not be shared. Steps are saved there and uploaded to
             `directory` in the background, and `resume` reads from both. A step that a newer one overtakes
             is not uploaded, unless a rule other than `keep_last` keeps it, or no rule is set.
+        slim: Globs, as for `select`. A step that is kept is reduced to those leaves in the background, unless
+            it is the latest, one of `keep_last`, or the last good step.
     """
 
     def __init__(
@@ -87,31 +89,35 @@ class CheckpointManager:
         keep_every: int | timedelta | None = None,
         keep_best: int | None = None,
         best_by: str | None = None,
-        best_mode: Literal["min", "max"] = "min",
+        best_mode: Literal["min", "max"] | None = None,
         options: Options | None = None,
         keep_if: KeepIf | None = None,
         on_commit: OnCommit | None = None,
         local: str | os.PathLike[str] | None = None,
+        slim: str | Sequence[str] | None = None,
     ) -> None:
         self._policy = Policy(
             keep_last=keep_last, keep_every=keep_every, keep_best=keep_best, best_by=best_by,
-            best_mode=best_mode, keep_if=keep_if,
+            best_mode=best_mode, keep_if=keep_if, slim=slim,
         )  # fmt: skip
+        if on_commit is not None and not callable(on_commit):
+            raise ValueError(
+                f"on_commit must be a function of the step and its SaveStats, not {on_commit!r}."
+            )
         self._options = or_default(options)
-        self._store = open_store(directory, self._options)
-        web = self._store.url.startswith(("http://", "https://"))
-        self._web = str(directory).rstrip("/") if web else None  # as given, since `Store.url` is unescaped
+        self._directory, self._store = directory, open_store(directory, self._options)
         self._schedule = Schedule(save_every, time.monotonic)
-        self._hook = Hook(on_commit)
-        self._hooked: bool | None = None  # whether process 0 has one
-        self._retention = Retention(self._store, self._policy, self._options, self._hook)
-        self._tier = None if local is None else LocalTier(local, self._retention, self._options)
-        self._background = Background(self._retention, self._tier, self._options)
-        self._lock = threading.RLock()
+        self._new_background = functools.partial(
+            Background,
+            self._store,
+            self._policy,
+            on_commit,
+            _local_store(local, self._options),
+            self._options,
+        )
+        self._work = self._new_background()
         self._answer: _Answer | None = None
-        self._seen: set[int] | None = None  # the same on every process, so they all take the same branch
-        self._answered = Notices.count
-        self._stop_listening: Callable[[], None] | None = None
+        self._answered = notices.count
         self._preempted = self._closed = False
         self._said: set[str] = set()
 
@@ -136,41 +142,31 @@ class CheckpointManager:
             metadata: Plain values that `inspect` returns.
             files: Files to commit with the step, as in `jaxckpt.save`. They too are read only if it is saved.
             force: Save even if the step is not due.
-            overwrite: Replace the step and its metrics if it exists. One in another format is only hidden.
+            overwrite: Replace the step and its metrics if it exists.
         """
-        if self._hook.calling:
+        background, number = self._background, step_number(step)
+        if background.writer.hooks.inside:
             raise ValueError("on_commit cannot save a step of the manager that called it.")
-        number = step_number(step)
-        with for_step(number), self._lock:
+        with for_step(number), background.lock:
             answer = self._ask(number, use=True)
             if not (answer.due or force):
                 return False
-            plain = self._checked(metrics)
-            self._background.collect()
-            overwrite = overwrite or number in self._retention.damaged
-            seen = self._existing()
-            self._raise_hook_failure()
-            if number in seen and not overwrite:
-                self._refuse_existing(number)
-            url = self._url(str(number))
-            save = functools.partial(start_save, url, tree, overwrite, metadata, files, self._options)
-            self._background.start(save, number, plain, overwrite, number in seen)
-            seen.add(number)
+            background.save(number, tree, self._checked(metrics), metadata, files, bool(overwrite))
             self._schedule.saved()
-            if not self._stop_listening and process(Options())[1] == 1:
+            if not notices.has_listener(self) and process(Options())[1] == 1:
                 self._warn_once(
                     "This CheckpointManager is saving outside a `with` block, so it will not answer SIGTERM. "
                     "Use `with jaxckpt.CheckpointManager(...) as manager:`."
                 )
             if answer.notices > self._answered:
-                # So that `preempted` turns true at the same step on every process.
-                self._background.finish_saves()
-                self._answered, self._preempted = answer.notices, True
+                background.finish_saves()  # so that `preempted` turns true at the same step on every process
+                self._answered = notices.answered = answer.notices
+                self._preempted = True
             return True
 
     def should_save(self, step: SupportsIndex) -> bool:
         """What `save(step, ...)` will return without `force`. Use it to compute metrics only when needed."""
-        with self._lock:
+        with self._background.lock:
             return self._ask(step_number(step), use=False).due
 
     @property
@@ -178,41 +174,88 @@ class CheckpointManager:
         """Whether a save has committed in answer to SIGTERM, so that the loop should end."""
         return self._preempted
 
+    @property
+    def preemption_requested(self) -> bool:
+        """Whether SIGTERM has come, for a trainer that calls `save` only when a step is due. Save at once.
+
+        With several processes, each must read it once in every step. It turns true at the same one on all.
+        """
+        if not self._background.alone:
+            notices.poll()
+        if notices.count > self._answered:
+            self._answer = None  # which may be that this step is not due
+        return self._preempted or notices.count > self._answered
+
+    @property
+    def saving(self) -> bool:
+        """Whether a save or an upload is pending. It does not block."""
+        return self._background.saving
+
     def resume(
         self,
         like: T,
         *,
         init: Callable[[], T] | None = None,
         fallback: bool = False,
+        migrate: LoadArgs | Sequence[LoadArgs] | None = None,
         **load_args: Unpack[LoadArgs],
     ) -> tuple[T, int | None]:
         """The latest step's tree and number, or `(init() if init else like, None)` if none ever committed.
 
         A damaged latest step raises `CorruptCheckpointError`, which names the last good one. `fallback=True`
-        takes that one with a warning, and lets `save` replace the damaged steps. `load_args` go to `load`.
+        takes that one with a warning, and the next `save` rewinds to it. `load_args` go to `load`.
+
+        `migrate` is a dict of more such arguments, or a list of them to try in order, for a step that does
+        not fit `like` otherwise. Abstract leaves that they leave out come from `init`.
         """
         if init is not None and not callable(init):  # checked now, though only a new run calls it
             raise TypeError(
                 f"init must be a function that builds the state, not a {type(init).__name__}. "
                 "A state that is already built goes in `like`, with no init."
             )
-        options, read = self._loader(like, load_args)
-        self._background.settle(upload="all")
-        with Operation("resume", self._store.url) as operation, together(options) as group:
+        background, nonfinite = self._background, list[Sequence[str] | None]()
+
+        def admit(source: Source) -> None:
+            if source.manifest and source.manifest.slim:
+                raise changes.slim_error(source.store)
+            nonfinite.append(source.manifest.nonfinite if source.manifest else None)
+
+        options, read = self._loader(like, load_args, Resuming(migrations_of(migrate, like), init, admit))
+        ours = options.collective == self._options.collective  # otherwise the other processes may not be here
+        tier = background.tier if ours else None
+        background.settle(upload="all")
+        with Operation("resume", self._store.url) as operation:
             operation.emit("read")
-            tier = self._tier if options.collective == self._options.collective else None
-            group.agree(tier is not None, _same_tiers)
-            if tier:
-                found = tier.resume(read, fallback, options, group)
-            else:
-                found = resuming.resume(self._store, lambda name: read(name, None), fallback, group)
+            agree(options, tier is not None, same_tiers)
+            found = resuming.resume(
+                self._store, read, tier.for_resume(read, options) if tier else None, fallback, options
+            )
             operation.step = found.step
-        if options.collective == self._options.collective:
-            self._seen = {*(self._seen or ()), *found.existing}
-        self._retention.damaged.update(found.damaged)
+        if ours:
+            background.position, background.fell_back_to = (
+                found.position,
+                found.step if found.fell_back else None,
+            )
         if found.step is None:
-            return resuming.first_state(self._store, like, init, group.index), None
+            return resuming.first_state(self._store, like, init), None
+        if not process(options)[0]:
+            resuming.warn_if_diverged(self._store, found.step, nonfinite[-1], options)
         return found.tree, found.step
+
+    def rewind(self, step: SupportsIndex) -> None:
+        """Make `step` the run's latest, so that `resume` returns it. Nothing is deleted.
+
+            manager.rewind(30)
+            state, last = manager.resume(state)
+
+        The later steps are set aside: they load by number, but count for nothing else, and saving one's
+        number replaces it. Rewinding to one brings it back. With several processes, each must call it.
+        """
+        background, number = self._background, step_number(step)
+        if background.writer.hooks.inside:
+            raise ValueError("on_commit cannot rewind the manager that called it.")
+        with background.lock:
+            background.rewind(number)
 
     @overload
     def load(self, step: Which, like: None = None, **load_args: Unpack[LoadArgs]) -> Any: ...
@@ -233,16 +276,14 @@ class CheckpointManager:
                 raise directory.not_found(self._store, step, self._options)
             number, name = chosen
         else:
-            number = step_number(step)
-            self._background.settle(upload=number)
-            name = str(number) if self._web else directory.require(self._store, number, self._options).name
+            name = self._name(number := self._uploaded(step))
         return resuming.load_step(self._store, number, name, lambda name: read(name, None))
 
     def steps(self) -> list[int]:
         """The committed steps in ascending order. It first waits for a pending save, but not for uploads."""
         self._background.settle(retention=True)
         # Only process 0 deletes, so the others leave out what it is about to.
-        going = self._retention.surplus().steps if process(self._options)[0] else ()
+        going = self._background.retention.surplus(relist=True).going if process(self._options)[0] else ()
         return [number for number in directory.committed(self._store, self._options) if number not in going]
 
     def latest_step(self) -> int | None:
@@ -260,89 +301,120 @@ class CheckpointManager:
 
     def metrics(self, step: SupportsIndex) -> dict[str, float]:
         """A step's metrics, which are empty if it was given none."""
-        self._background.settle(upload=(number := step_number(step)))
-        return directory.current_metrics(self._store, number, self._options)[1]
+        if (resumed := self._only_local(step)) is not None:
+            return dict(resumed[1])
+        return directory.current_metrics(self._store, self._uploaded(step), self._options)[1]
+
+    def metadata(self, step: SupportsIndex) -> Any:
+        """What a step was given as `metadata`. No array is read."""
+        if (resumed := self._only_local(step)) is not None:
+            return resumed[0]
+        name = self._name(number := self._uploaded(step))
+        read = lambda name: read_store(self._store.child(name), self._options, lambda source: source.metadata)  # noqa: E731
+        return resuming.load_step(self._store, number, name, read)
 
     def set_metrics(self, step: SupportsIndex, metrics: Mapping[str, Any]) -> None:
         """Add to a step's metrics, replacing those of the same name. The trainer's retention sees them."""
-        self._background.settle(upload=(number := step_number(step)))
+        number = self._uploaded(step)
         try:
             changes.update_metrics(self._store, number, plain_metrics(metrics), self._options)
         finally:
-            self._retention.forget(number)
+            self._background.retention.known.forget(number)
 
     def path(self, step: SupportsIndex) -> str:
         """The path or URL at which a step is, or would be, saved."""
-        number = step_number(step)
-        self._background.settle(upload=number)
-        found = None if self._web else directory.find(self._store, number)
-        return self._url(found.name if found else str(number))
+        self._background.settle(upload=(number := step_number(step)))
+        if self._is_web:  # as it was given, with any signature
+            base, mark, query = str(self._directory).partition("?")
+            return f"{base.rstrip('/')}/{number}{mark}{query}"
+        found = directory.find(self._store, number)
+        return self._store.where(found.name if found else str(number))
 
     def delete(self, step: SupportsIndex) -> None:
-        """Delete a step now. With several processes, call it on one."""
-        number = step_number(step)
-        self._background.settle(upload=number, retention=True)
+        """Delete a step now, even one that is set aside. With several processes, call it on one."""
+        number = self._uploaded(step)
+        self._background.settle(retention=True)
         found = directory.require(self._store, number, self._options)
-        self._retention.forget(number)
-        if not changes.delete_by_hand(self._store, found):
-            _log.warning("Step %d is deleted, but some files stay in %s.", number, self._url(found.name))
+        self._background.retention.known.forget(number)
+        changes.delete_by_hand(self._store, found)
 
-    def watch(self, timeout: float | None = None) -> Iterator[int]:
+    def watch(self, timeout: float | None = None, *, latest: bool = False) -> Iterator[int]:
         """Yield the steps that exist, and then each later one as it commits, in ascending order.
 
-        It ends after `timeout` seconds with no new step, or on SIGTERM inside the `with`.
+        It ends after `timeout` seconds with no new step, or on SIGTERM inside the `with`. With `latest`, it
+        skips to the newest step each time, for an evaluator that is slower than the trainer.
         """
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}.")
         self._background.settle()
-        return resuming.watch(self._store, timeout, lambda: Notices.count > self._answered, self._options)
+        return resuming.watch(
+            self._store, timeout, latest, lambda: notices.count > self._answered, self._options
+        )
 
     def wait(self) -> None:
-        """Wait for the pending save, uploads, `on_commit` and deletions. Raises if a save or hook failed."""
-        self._background.wait()
+        """Wait for the pending save, uploads, `on_commit` and retention. Raises if a save or hook failed.
+
+        With `local`, it first uploads the steps that an earlier job left, so every process must call it.
+        """
+        tier = self._background.tier
+        self._background.wait(take_over=bool(tier and (tier.left_waiting or self._background.alone)))
 
     def close(self) -> None:
         """`wait`, and stop listening for SIGTERM. A closed manager still reads, but does not save."""
-        self._closed = True
-        try:
-            self.wait()
-        finally:
-            if self._stop_listening:
-                self._stop_listening()
-                self._stop_listening = None
+        self._close(None)
 
     def __enter__(self) -> Self:
         self._closed = False
-        self._stop_listening = self._stop_listening or listen()
+        notices.listen(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        try:
-            self.close()
-        except Exception as failure:
-            if error is None:
-                raise
-            _log.error("The last save to %s failed: %s", self._store.url, failure)
-            error.add_note(f"The last save failed too, with {type(failure).__name__}: {failure}")
+        self._close(error)
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {self._store.url!r}>"
 
+    @property
+    def _background(self) -> Background:
+        if self._work.process_id != os.getpid():  # what was pending at a fork goes on only in the parent
+            self._work = self._new_background()
+        return self._work
+
+    @property
+    def _is_web(self) -> bool:
+        return self._store.url.startswith(("http://", "https://"))
+
+    def _close(self, error: BaseException | None) -> None:
+        """`error` is the one that ends the `with` block, which the other processes may not have."""
+        self._closed, background, failure = True, self._background, error
+        try:
+            background.wait(take_over=bool(background.tier and background.tier.left_waiting and not error))
+        except Exception as raised:
+            if error is None:
+                failure = raised
+                raise
+            _log.error("The last save to %s failed: %s", self._store.url, raised)
+            error.add_note(f"The last save failed too, with {type(raised).__name__}: {raised}")
+        finally:
+            if background.tier:
+                background.tier.let_go()
+            notices.stop_listening(self, self._options, failure)
+
     def _ask(self, number: int, *, use: bool) -> _Answer:
         if self._closed:
             raise ValueError("This CheckpointManager is closed. Save inside its `with` block.")
-        alone = process(self._options)[1] == 1
+        alone = self._background.alone
         if alone:
             self._background.raise_known_failure()
         answer = self._answer
         # A single process checks again a step that was not due. Several decide each step once, together.
         if answer is None or answer.step != number or (answer.used if use else alone and not answer.due):
             if not alone:
-                Notices.poll()
+                notices.poll()
             idle = self._background.idle
             due = self._schedule.due(number, None if alone else functools.partial(share, self._options), idle)
-            notices = Notices.count
-            answer = _Answer(number, due or notices > self._answered, notices, use)
+            count = notices.count
+            answer = _Answer(number, due or count > self._answered, count, use)
         self._answer = answer._replace(used=True) if use and not answer.used else answer
         return answer
 
@@ -362,70 +434,62 @@ class CheckpointManager:
             self._said.add(message)
             _log.warning(message, *values)
 
-    def _existing(self) -> set[int]:
-        """Every step that may exist. Knowing them spares each save a request to the storage."""
-        if self._seen is None:
+    def _only_local(self, step: SupportsIndex) -> tuple[Any, Mapping[str, float]] | None:
+        """The metadata and metrics of a step that was resumed from `local`, and has yet to be uploaded."""
+        tier, number = self._background.tier, step_number(step)
+        return (
+            tier.resumed[number]
+            if tier and number in tier.resumed and not directory.find(self._store, number)
+            else None
+        )
 
-            def look(tiers: Sequence[bool]) -> tuple[list[int], bool]:
-                _same_tiers(tiers)
-                return [*directory.entries(self._store, group.check)], bool(self._hook.function)
+    def _uploaded(self, step: SupportsIndex) -> int:
+        """The number of a step, once any save and upload of it have ended."""
+        self._background.settle(upload=(number := step_number(step)))
+        if self._only_local(number):
+            raise CheckpointNotFoundError(
+                f"Step {number} is only in the hosts' local folders, and not yet in {self._store.url}.",
+                remedy="To upload it, call `wait` on every process.",
+            )
+        return number
 
-            with together(self._options) as group:
-                steps, self._hooked = group.agree(self._tier is not None, look)
-            self._seen = set(steps)
-        return self._seen
-
-    def _refuse_existing(self, number: int) -> None:
-        def look(_: object) -> None:
-            self._retention.wait(group.check)  # it may be deleting this very step
-            if step := directory.find(self._store, number):
-                raise exists_error(self._store, step)
-
-        self._background.settle(upload=number)
-        with together(self._options) as group:
-            group.agree(None, look)
-
-    def _raise_hook_failure(self) -> None:
-        """On every process, so that they stay in step. It takes a round trip only if there is a hook."""
-
-        def look() -> bool:
-            self._hook.raise_failure()
-            return self._hook.function is not None
-
-        if self._hooked is not False:
-            self._hooked = share(self._options, look)
+    def _name(self, number: int) -> str:
+        return str(number) if self._is_web else directory.require(self._store, number, self._options).name
 
     def _choose(self, which: str, progress: directory.Progress = None) -> tuple[int, str] | None:
         if which == "best":
             step = directory.best(self._store, self._policy, self._options, progress)
         else:
-            step = next(
-                directory.newest_first(self._store, directory.entries(self._store, progress), progress), None
-            )
+            listed = directory.listing(self._store, progress)
+            step = next(directory.newest_first(self._store, listed, progress), None)
         return step and (step.number, step.name)
 
     def _need_best_by(self) -> None:
         if self._policy.best_by is None:
             raise ValueError('To know the best step, name a metric: CheckpointManager(..., best_by="loss").')
 
-    def _loader(self, like: Any, args: LoadArgs) -> tuple[Options, Load]:
+    def _loader(
+        self, like: Any, args: LoadArgs, resume: Resuming | None = None
+    ) -> tuple[Options, resuming.Load]:
         if unknown := sorted(args.keys() - LoadArgs.__optional_keys__):  # a new run would hide a typo
             raise TypeError(f"load() got an unexpected keyword argument {unknown[0]!r}")
-        options = or_default(args.pop("options", None) or self._options)
+        options, store = or_default(args.pop("options", None) or self._options), self._store
+        if options is not self._options:
+            store = open_store(self._directory if "://" in store.url else store.url, options)
 
         def load(name: str, opened: Source | None) -> Any:
-            return load_from(open_store(self._url(name), options), like, args, options, opened)
+            return load_from(store.child(name), like, args, options, opened, resume)
 
         return options, load
 
-    def _url(self, name: str) -> str:
-        return f"{self._web}/{name}" if self._web else self._store.where(name)
 
-
-def _same_tiers(has_local: Sequence[bool]) -> None:
-    if len(set(has_local)) > 1:
-        raise CoordinationError(
-            f"The manager of process {has_local.index(True)} has `local`, and that of process "
-            f"{has_local.index(False)} does not.",
-            remedy="Pass it on every process, or on none. The folders may differ.",
+def _local_store(local: str | os.PathLike[str] | None, options: Options) -> Store | None:
+    if local is None:
+        return None
+    if not isinstance(local, str | os.PathLike) or (
+        "://" in str(local) and not str(local).startswith("file://")
+    ):
+        raise ValueError(
+            f"local must be a folder on this host, such as a RAM disk, not {printable(str(local))}."
         )
+    return open_store(local, options)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import numbers
 import operator
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
 from jaxckpt.reporting.text import printable
+from jaxckpt.storage.metrics import encode_metrics
 
 _LONGEST_STRIDE = 30.0  # seconds, which bounds how late a save is when steps slow down
 
@@ -50,6 +53,7 @@ def plain_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
                 "Reduce it to a scalar, or pass it in metadata=."
             )
         plain[name] = int(number) if isinstance(number, int) else float(number)
+    encode_metrics(plain)  # which refuses more than could be read back
     return plain
 
 
@@ -69,8 +73,9 @@ class Policy:
     keep_every: int | timedelta | None = None
     keep_best: int | None = None
     best_by: str | None = None
-    best_mode: str = "min"
+    best_mode: str | None = None
     keep_if: KeepIf | None = None
+    slim: Any = None  # becomes a tuple of globs
 
     def __post_init__(self) -> None:
         for name in ("keep_last", "keep_every", "keep_best"):
@@ -86,8 +91,23 @@ class Policy:
             raise ValueError('keep_best needs best_by, the name of a metric, such as best_by="loss".')
         if self.keep_if is not None and not callable(self.keep_if):
             raise ValueError(f"keep_if must be a function of the step and its metrics, not {self.keep_if!r}.")
-        if self.best_mode not in ("min", "max"):
+        if self.best_mode not in (None, "min", "max"):
             raise ValueError(f'best_mode must be "min" or "max", not {self.best_mode!r}.')
+        if (
+            self.best_mode is None
+            and self.best_by
+            and not re.search("loss|error", self.best_by, re.IGNORECASE)
+        ):
+            raise ValueError(
+                f'Say whether a low or a high {self.best_by!r} is best: pass best_mode="min" or "max".'
+            )
+        if self.slim is not None:
+            globs = [self.slim] if isinstance(self.slim, str) else self.slim
+            if not (isinstance(globs, list | tuple) and globs and all(isinstance(g, str) for g in globs)):
+                raise ValueError(
+                    f'slim must be a glob or a list of them, such as "params", not {self.slim!r}.'
+                )
+            object.__setattr__(self, "slim", tuple(globs))
 
     @property
     def keeps_all(self) -> bool:
@@ -99,30 +119,35 @@ class Policy:
 
     def ranked(self, scores: Mapping[int, float | None]) -> list[int]:
         """The steps that have a score other than NaN, best first. A tie goes to the earlier step."""
-        sign = 1 if self.best_mode == "min" else -1
+        sign = -1 if self.best_mode == "max" else 1
         scored = [(sign * s, step) for step, s in scores.items() if s is not None and s == s]
         return [step for _, step in sorted(scored)]
 
-    def leading(
-        self, steps: Collection[int], scores: Mapping[int, float | None], most: int | None = None
-    ) -> list[int]:
-        """The latest and the best steps, which justify deleting others. At most `most` of each."""
-        latest = sorted(steps, reverse=True)[: self.keep_last or 1]
-        best = self.ranked({step: scores.get(step) for step in steps})[: self.keep_best or 0]
-        return latest[:most] + best[:most]
+    def latest(self, steps: Collection[int]) -> list[int]:
+        """Those that stay whole, newest first."""
+        return heapq.nlargest(self.keep_last or 1, steps)
+
+    def best(self, steps: Collection[int], scores: Mapping[int, float | None]) -> list[int]:
+        return (
+            self.ranked({step: scores.get(step) for step in steps})[: self.keep_best]
+            if self.keep_best
+            else []
+        )
+
+    def unscored(self, scores: Mapping[int, float | None]) -> list[int]:
+        """The steps after the newest that has a score. An evaluator may yet find one of them best."""
+        newest = max((step for step, score in scores.items() if score is not None), default=-1)
+        return [step for step in scores if step > newest] if self.keep_best else []
 
     def kept(self, times: Mapping[int, float | None], scores: Mapping[int, float | None]) -> Collection[int]:
         """Which steps to keep, given when each was saved, where that is known. `keep_if` may keep more."""
-        steps = sorted(times)
-        if self.keeps_all:
-            return steps
-        return {*self.leading(steps, scores), *self.kept_for_good(times, scores)}
+        return times.keys() if self.keeps_all else self.kept_for_good(times, scores).union(self.latest(times))
 
     def kept_for_good(
         self, times: Mapping[int, float | None], scores: Mapping[int, float | None]
     ) -> set[int]:
         """The steps that `keep_best` and `keep_every` keep, however many newer ones there are."""
-        kept = {*self.ranked({step: scores.get(step) for step in times})[: self.keep_best or 0]}
+        kept = set(self.best(times, scores))
         if isinstance(self.keep_every, timedelta):
             last = -math.inf
             for time, step in sorted((time, step) for step, time in times.items() if time is not None):

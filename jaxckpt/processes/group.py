@@ -17,15 +17,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
+import copy
 import itertools
-import logging
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from jaxckpt.errors import (
     CheckpointError,
@@ -34,16 +33,18 @@ from jaxckpt.errors import (
     CoordinationError,
     CorruptCheckpointError,
     MismatchError,
+    SlimError,
 )
+from jaxckpt.format.manifest import TooNewError
 from jaxckpt.options import Options
 from jaxckpt.processes.service import Heartbeat, Keys, pack, unpack
 from jaxckpt.reporting import events
 from jaxckpt.reporting.text import some
 from jaxckpt.runtime.workers import Workers, has_ended
+from jaxckpt.sources.untrusted import UnreadFormatError
 
 T = TypeVar("T")
 
-_log = logging.getLogger("jaxckpt")
 _COMMIT = b"commit"
 _WITHDRAWN = b"withdrawn"  # set in place of a value after a failure, to wake those that wait for it
 # These are about the checkpoint, not the process that found them, so every process raises the same kind.
@@ -53,6 +54,9 @@ _SHARED = {
         CheckpointExistsError,
         CheckpointNotFoundError,
         CoordinationError,
+        TooNewError,
+        UnreadFormatError,
+        SlimError,
         CorruptCheckpointError,
         MismatchError,
     )
@@ -60,15 +64,30 @@ _SHARED = {
 
 
 class ProcessGroup:
-    """A group of one. `DistributedGroup` extends it to several."""
+    """A group of one. `DistributedGroup` extends it to several.
+
+    Leaving its `with` block closes it. If any process leaves with an error, all raise the first.
+    """
 
     index = 0
     count = 1
 
     def __init__(self) -> None:
         self.moved: Callable[[], int] = lambda: 0  # tells a slow process from a stalled one
-        self._cancelled = False
+        self._cancelled: BaseException | None = None
         self._sealed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with contextlib.closing(self):
+            if error is not None:
+                self.fail(error)
+        # A process that fails removes the attempt, which makes others fail for misleading reasons.
+        cause = self.cause() if isinstance(error, Exception) else None
+        if cause and (type(cause) not in (type(error), CoordinationError) or str(error) not in str(cause)):
+            raise cause from error
 
     def agree(self, value: Any, decide: Callable[[Sequence[Any]], T]) -> T:
         """Process 0 calls `decide` with the value of each process, and all return its result.
@@ -85,15 +104,15 @@ class ProcessGroup:
     def poll(self) -> None:
         """Like `check`, for a process that is only waiting."""
         if self._cancelled:
-            raise CheckpointError("The save was interrupted.")
+            raise self._cancelled
 
     def wait(self, work: Future[Any]) -> None:
         """Wait for work that depends on the other processes, for as long as they make progress."""
         has_ended(work, None)
 
-    def cancel(self) -> None:
-        """From another thread: make the next `check` raise."""
-        self._cancelled = True
+    def cancel(self, error: BaseException) -> None:
+        """From another thread: make the next `check` raise such an error."""
+        self._cancelled = copy.copy(error)
 
     def seal(self) -> None:
         """On process 0, just before committing: raise if any process has given up, and let none do so now."""
@@ -175,7 +194,8 @@ class DistributedGroup(ProcessGroup):
         self._looked = time.monotonic()
         self._failure: _Failure | None = None
         self._awaited: tuple[str, Future[bytes]] | None = None
-        self._failed = self._closed = False
+        self._removable: bool | None = None  # once this process has failed
+        self._closed = False
         self._period = min(timeout / 20, 5)
         self._heartbeat = Heartbeat(
             self._keys, f"beat/{index}", lambda: [self.moved(), self._ticks], self._period
@@ -225,7 +245,11 @@ class DistributedGroup(ProcessGroup):
         self._sealed = True
 
     def fail(self, error: BaseException) -> bool:
-        self._failed = True
+        if self._removable is None:
+            self._removable = self._fail(error)
+        return self._removable
+
+    def _fail(self, error: BaseException) -> bool:
         failure = _Failure.of(error, self.index, self._sealed)
         # It is sent even to a service that stopped answering, and arrives if process 0 was only frozen.
         report = self._keys.start(self._report, pack(failure), self._sealed, self._awaited)
@@ -251,7 +275,7 @@ class DistributedGroup(ProcessGroup):
     def close(self) -> None:
         if self._closed:
             return
-        if self._awaited and not self._failed:
+        if self._awaited:
             self.fail(CheckpointError("It stopped waiting."))
         # A call that returns while the interpreter shuts down aborts the process, so none is left running.
         with contextlib.suppress(CoordinationError):
@@ -373,38 +397,22 @@ def join(options: Options, channel: str = "save") -> ProcessGroup:
     if count > 1:
         return DistributedGroup(jax_internals.key_value_client(), index, count, channel, options.timeout)
     if channel == "save" and jax_internals.backend_started() and (hosts := jax.process_count()) > 1:
-        _warn_uncoordinated(hosts)
+        raise CoordinationError(
+            f"JAX has {hosts} processes, which cannot save together without jax.distributed.",
+            remedy="Call jax.distributed.initialize() first. For this process to save alone, to a path that "
+            "no other uses, pass Options(collective=False).",
+        )
     return ProcessGroup()
 
 
-@functools.cache  # so that it is said once
-def _warn_uncoordinated(count: int) -> None:
-    _log.warning(
-        "JAX has %d processes, but they are not coordinated, because jax.distributed was not initialized. "
-        "Each that saves does so alone, and those that save to one path compete for it. To save together, "
-        "call jax.distributed.initialize() first. To save from one process, pass Options(collective=False).",
-        count,
-    )
-
-
 @contextlib.contextmanager
-def together(options: Options) -> Iterator[ProcessGroup]:
+def together(options: Options, channel: str = "manager") -> Iterator[ProcessGroup]:
     """A group for work that every process enters, such as resuming. A failure on one is raised on all.
 
-    The others wait for this process while it calls `check`, or while its thread emits "progress" events.
+    The others wait for this process while it calls `check`, or an operation begun in the block advances.
     """
-    thread = threading.get_ident()
-
-    def follow(event: events.Event) -> None:
-        if event.name == "progress" and threading.get_ident() == thread:
-            group.check()
-
-    with contextlib.closing(join(options, "manager")) as group, events.listening(follow):
-        try:
-            yield group
-        except BaseException as error:
-            group.fail(error)
-            raise
+    with join(options, channel) as group, events.checking(group.check):
+        yield group
 
 
 def agree(options: Options, value: Any, decide: Callable[[Sequence[Any]], T]) -> T:

@@ -1,15 +1,15 @@
-"""One stream of events for each operation. Logs, progress, stall detection and the manager follow it."""
+"""One stream of events for each operation. Logs, metrics and stall warnings observe it."""
 
 from __future__ import annotations
 
 import contextlib
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
-Kind = Literal["save", "load", "convert", "verify", "delete", "resume", "copy", "upload"]
+Kind = Literal["save", "load", "convert", "verify", "delete", "resume", "copy", "upload", "slim"]
 # An operation enters its phases in this order. "merge" and "commit" are process 0's.
 Phase = Literal[
     "open", "describe", "stage", "queue", "compare", "begin", "read", "write", "sync", "gather", "merge",
@@ -22,8 +22,7 @@ Name = Phase | Literal[
     "claimed",  # on process 0, once the attempt exists; the detail is its id
     "progress",
     "dropped",  # there is nothing to report: the call was refused or interrupted, or found nothing to do
-    "ended",  # before waiters are woken; the detail is the error or None, and no listener may raise
-    "finished",  # after waiters are woken; for a committed background save, the detail is its `SaveStats`
+    "ended",  # the detail is the error or None, and no listener may raise
 ]  # fmt: skip
 
 
@@ -42,14 +41,16 @@ class Engine(Protocol):
 Listener = Callable[[Event], None]
 everywhere: list[Listener] = []
 _running: ContextVar[Operation | None] = ContextVar("running", default=None)
+_checks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("checks", default=())
 _step: ContextVar[tuple[int, float] | None] = ContextVar("step", default=None)
 
 
 class Operation:
     """One call's work on one checkpoint. `total` and `done` are this process's bytes, before compression."""
 
-    def __init__(self, kind: Kind, url: str, listeners: Sequence[Listener] = ()) -> None:
-        self.kind, self.url, self.listeners = kind, url, list(listeners)
+    def __init__(self, kind: Kind, url: str) -> None:
+        self.kind, self.url = kind, url
+        self.checks = list(_checks.get())  # each is called as the work advances, and raises to stop it
         self.total = self.done = 0
         self.committed: int | None = None  # the bytes of the arrays, over all processes
         self.background = False
@@ -63,7 +64,7 @@ class Operation:
 
     def emit(self, name: Name, detail: Any = None) -> None:
         event = Event(self, name, detail)
-        for listener in (*everywhere, *self.listeners):
+        for listener in tuple(everywhere):
             listener(event)
 
     def __enter__(self) -> Self:
@@ -73,12 +74,13 @@ class Operation:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._entered.close()
         self.emit("ended", error)
-        self.emit("finished")
 
     def advance(self, nbytes: int = 0) -> None:
         """Report progress, which need not be in bytes. It raises if the work should stop."""
         self.done += nbytes
         self.emit("progress", nbytes)
+        for check in tuple(self.checks):
+            check()
 
     @property
     def moved(self) -> int:
@@ -121,6 +123,16 @@ def for_step(step: int) -> Iterator[None]:
         yield
     finally:
         _step.reset(token)
+
+
+@contextlib.contextmanager
+def checking(check: Callable[[], None]) -> Iterator[None]:
+    """Add `check` to those of the operations created in the block."""
+    token = _checks.set((*_checks.get(), check))
+    try:
+        yield
+    finally:
+        _checks.reset(token)
 
 
 @contextlib.contextmanager

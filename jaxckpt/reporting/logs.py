@@ -26,6 +26,7 @@ _WORDS = {  # for each kind of operation: its name, and the first word of its lo
     "convert": ("conversion", "Wrote"),
     "copy": ("copy", "Copied to"),
     "upload": ("upload", "Uploaded"),
+    "slim": ("slimming", "Slimmed"),
     "verify": ("verification", "Read"),
     "delete": ("deletion", "Deleted"),
     "resume": ("resume", "Resumed from"),
@@ -151,7 +152,7 @@ def listen(event: Event) -> None:
         elif timeline and name in ("ended", "dropped"):
             timeline.enter(operation, None)
             del _running.timelines[operation]
-        if name in ("finished", "dropped"):
+        if name in ("ended", "dropped"):
             _running.stop_if_idle()
     if timeline and name == "ended":
         if event.detail is None:
@@ -167,8 +168,8 @@ def _report(operation: Operation, timeline: _Timeline) -> None:
     total = timeline.since - timeline.began
     blocked = total if timeline.blocked is None else timeline.blocked
     nbytes = operation.total if operation.committed is None else operation.committed
-    # Deletions run in the background, so they have no blocked time.
-    seconds = timeline.seconds if operation.kind == "delete" else {"blocked": blocked, **timeline.seconds}
+    blocks = operation.kind not in ("delete", "slim", "upload")
+    seconds = {"blocked": blocked, **timeline.seconds} if blocks else timeline.seconds
     if operation.kind == "resume" and operation.step is None:
         _log.info("Found no step to resume from at %s", operation.url)
     elif _log.isEnabledFor(logging.INFO):

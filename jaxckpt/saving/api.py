@@ -2,30 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
-import math
 import os
-import threading
-import time
-import traceback
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxckpt.options import Options, or_default
-from jaxckpt.processes.group import ProcessGroup, join
-from jaxckpt.reporting.events import Listener, Operation
-from jaxckpt.reporting.progress import progress_bar
-from jaxckpt.runtime.memory import gc_paused
+from jaxckpt.reporting.text import printable
 from jaxckpt.saving.attempt import Attempt
-from jaxckpt.saving.describe import describe_save
 from jaxckpt.saving.files import Files
-from jaxckpt.saving.handle import Outcome, SaveHandle, SaveStats
-from jaxckpt.saving.payload import TreePayload
-from jaxckpt.storage.base import Store
+from jaxckpt.saving.save import Save, SaveHandle, SaveStats
+from jaxckpt.sources.names import format_of_suffix
 from jaxckpt.storage.locate import open_store
-
-MakeAttempt = Callable[[Store, TreePayload, ProcessGroup, bool, Operation], Attempt]
 
 
 def save(
@@ -52,17 +38,7 @@ def save(
             or folder. `inspect(path).files` says where each is. With several processes they are process 0's.
         options: See `Options`.
     """
-    began = time.perf_counter()
-    attempt, payload = _prepare(path, tree, overwrite, metadata, files, or_default(options))
-    try:
-        with attempt.operation, _bar(attempt):
-            _stage(attempt, payload, background=False)
-            nbytes = attempt.run()
-    except BaseException as error:
-        attempt.abandon(error)
-        raise
-    seconds = time.perf_counter() - began
-    return _stats(attempt, nbytes, seconds, seconds)
+    return _start(path, tree, bool(overwrite), metadata, files, or_default(options), background=False).wait()
 
 
 def save_async(
@@ -84,117 +60,31 @@ def save_async(
     does not fit in `Options.memory_limit`, or a file over 64 MiB. A tree that cannot be saved raises here,
     and any other failure in `wait`. A pending save finishes before the interpreter exits.
     """
-    return start_save(path, tree, overwrite, metadata, files, or_default(options))
+    return _start(path, tree, bool(overwrite), metadata, files, or_default(options), background=True)
 
 
-def start_save(
+def _start(
     path: str | os.PathLike[str],
     tree: Any,
     overwrite: bool,
     metadata: Any,
     files: Files | None,
     options: Options,
-    listeners: Sequence[Listener] = (),
-    make_attempt: MakeAttempt = Attempt,
+    *,
+    background: bool,
 ) -> SaveHandle:
-    """`save_async`, with listeners."""
-    began = time.perf_counter()
-    attempt, payload = _prepare(path, tree, overwrite, metadata, files, options, listeners, make_attempt)
-    attempt.operation.background = True
-    outcome = Outcome(attempt.store.url)
-    handle = SaveHandle(outcome, lambda: _bar(attempt))
-    returned = threading.Event()
-    blocked, complete = math.inf, False
+    def write(save: Save) -> SaveStats:
+        with (
+            save.running(overwrite),
+            Attempt(store, save.group, save.operation, options, overwrite=overwrite) as attempt,
+        ):
+            save.write_and_commit(attempt)
+        return save.stats()
 
-    def run() -> None:
-        # Starting now would compete for the GIL with the caller, which is about to return.
-        if complete:
-            returned.wait()
-        result: Callable[[], SaveStats] | BaseException
-        try:
-            nbytes = attempt.run()
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold buffers
-            result = error
-        else:
-            seconds = time.perf_counter() - began
-            result = lambda: _stats(attempt, nbytes, min(blocked, seconds), seconds)  # noqa: E731
-        try:
-            attempt.operation.emit("ended", result if isinstance(result, BaseException) else None)
-        finally:
-            outcome.end(result)
-        attempt.operation.emit("finished", None if isinstance(result, BaseException) else result())
-
-    if not threading.main_thread().is_alive():  # as in an `atexit` hook, after which nothing joins a thread
-        run()
-        return handle
-    try:
-        complete = _stage(attempt, payload, background=True)
-        attempt.operation.emit("staged")
-        attempt.lock.run_later(run)
-        if not complete:
-            with _bar(attempt):
-                payload.released.wait()
-        blocked = time.perf_counter() - began
-        attempt.operation.emit("returned")
-        returned.set()
-    except BaseException as error:
-        outcome.collected = True
-        attempt.operation.emit("dropped")
-        if attempt.lock.withdraw():
-            attempt.abandon(error)
-        else:
-            attempt.group.cancel()
-        returned.set()
-        raise
-    return handle
-
-
-@gc_paused()
-def _prepare(
-    path: str | os.PathLike[str],
-    tree: Any,
-    overwrite: bool,
-    metadata: Any,
-    files: Files | None,
-    options: Options,
-    listeners: Sequence[Listener] = (),
-    make_attempt: MakeAttempt = Attempt,
-) -> tuple[Attempt, TreePayload]:
-    """Describe the tree and plan its files."""
-    operation = None
-    group = join(options)  # first, so that the others hear at once if this process refuses its tree
-    try:
-        store = open_store(path, options)
-        if store.url.lower().endswith(".safetensors") and not group.index:
-            logging.getLogger("jaxckpt").warning(
-                "%s will be a folder in jaxckpt's own format. For a safetensors file, call jaxckpt.export.",
-                store.url,
-            )
-        operation = Operation("save", store.url, listeners)
-        operation.emit("describe")
-        payload = TreePayload(*describe_save(tree, metadata, files, store, group, options))
-        return make_attempt(store, payload, group, bool(overwrite), operation), payload
-    except BaseException as error:
-        group.fail(error)
-        group.close()
-        if operation:
-            operation.emit("dropped")
-        raise
-
-
-def _stage(attempt: Attempt, payload: TreePayload, *, background: bool) -> bool:
-    attempt.operation.emit("stage")
-    with gc_paused():
-        return payload.staging.snapshot(payload.plan, background=background)
-
-
-def _bar(attempt: Attempt) -> contextlib.AbstractContextManager[None]:
-    return progress_bar(f"Saving {attempt.store.url}", attempt.operation, attempt.payload.options)
-
-
-def _stats(attempt: Attempt, nbytes: int, blocked: float, total: float) -> SaveStats:
-    store = attempt.store
-    return SaveStats(
-        path=store.url, nbytes=nbytes, blocked_seconds=blocked, total_seconds=total, engine=store.engine
-    )
+    store = open_store(path, options)
+    if suffix := format_of_suffix(store.url):
+        raise ValueError(
+            f"{printable(store.url)} ends in .{suffix}, but `save` writes a folder in jaxckpt's own format.\n"
+            "Leave out the suffix. For safetensors or Zarr, call jaxckpt.export."
+        )
+    return Save(store, options).start(tree, metadata, files, write, background=background)

@@ -1,146 +1,182 @@
-"""One attempt to write a checkpoint, from the first look at the storage to the commit."""
+"""The transaction in which every checkpoint is written: a save, a step, an upload, a copy or a slim step.
+
+    with Attempt(store, group, operation, options) as attempt:  # leaving without a commit removes it
+        portion = write_portion(attempt.output, plan, staging)
+        attempt.commit(portion.report(), portion.manifest)
+
+Every process of the group enters it, and writes its own files. Process 0 claims and commits.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import re
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
-from jaxckpt.errors import CheckpointExistsError, CoordinationError, StorageError
-from jaxckpt.format import layout
+from jaxckpt.errors import CheckpointExistsError, CoordinationError, CorruptCheckpointError, StorageError
+from jaxckpt.format import layout, zarr_metadata
+from jaxckpt.format.manifest import Manifest
+from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup
-from jaxckpt.reporting.events import Event, Operation
-from jaxckpt.saving.payload import Payload
-from jaxckpt.saving.pending import PathLock, Progress
-from jaxckpt.sources.names import format_of
+from jaxckpt.reporting.events import Operation
+from jaxckpt.saving import pending
+from jaxckpt.sources.names import folder_format, format_of_file, is_run
 from jaxckpt.storage import commit
-from jaxckpt.storage.base import Queue, Store, Write
+from jaxckpt.storage.base import Store, Write
+from jaxckpt.storage.local import NO_SPACE
+from jaxckpt.storage.metrics import add_metrics, read_metrics, write_metrics
+
+# From an attempt's id and each process's report: its manifest, and that encoded.
+MakeManifest = Callable[[str, Sequence[Any]], tuple[Manifest, bytes]]
 
 _log = logging.getLogger("jaxckpt")
 _NAME_CACHE_SECONDS = 65.0  # NFS and gcsfuse remember that a name is missing for up to 60
 _CLAIM_SECONDS = 10.0  # between looks at the claim while writing
-_STEP_MANIFEST = re.compile(rf"[0-9]+/{re.escape(layout.MANIFEST)}")
+# What zarr, transformers, diffusers and PEFT load when they are given the folder.
+_LOADED_BY_OTHERS = re.compile(r"zarr\.json|\.z[a-z]+|([a-z]+_)*model\b.*|.*\.(safetensors|distcp)")
+
+
+class Output:
+    """Where one process writes the files of an attempt. Closing it ends the threads that write."""
+
+    def __init__(self, store: Store, attempt: str, operation: Operation) -> None:
+        self.store, self.attempt, self.operation = store, attempt, operation
+        self.keys: list[str] = []  # of the files written, whose names are durable after `sync`
+        self.threads = contextlib.ExitStack()
+        self.queue = self.threads.enter_context(contextlib.closing(store.queue()))
+
+    def sync(self) -> None:
+        self.operation.emit("sync")
+        if self.keys:  # otherwise the folder may not exist
+            self.store.sync(self.keys)
+
+    def close(self) -> None:
+        self.threads.close()
 
 
 class Attempt:
-    """Making one does no I/O and starts no thread. It must then be run or abandoned."""
+    """Only process 0's keyword arguments count.
+
+    Args:
+        overwrite: Replace any checkpoint of ours that is there.
+        metrics: Committed with the tree.
+        origin: The attempt that this one is a copy of. It replaces any other copy, even without `overwrite`.
+        only: Replace this attempt or none, and give way to any other writer.
+        root_group: The first file, which shows the other processes that they see the same storage.
+        resumable: Keep the files after Ctrl-C or a failure of the storage, for the next try to reuse.
+    """
+
+    output: Output
 
     def __init__(
-        self, store: Store, payload: Payload, group: ProcessGroup, overwrite: bool, operation: Operation
+        self,
+        store: Store,
+        group: ProcessGroup,
+        operation: Operation,
+        options: Options,
+        *,
+        overwrite: bool = False,
+        metrics: Mapping[str, float] | None = None,
+        origin: str | None = None,
+        only: str | None = None,
+        root_group: bytes = zarr_metadata.GROUP,
+        resumable: bool = False,
     ) -> None:
-        self.store, self.payload, self.group = store, payload, group
-        self.operation, self.overwrite = operation, overwrite
-        self.lock = PathLock(store.url)
-        self._id: str | None = None
-        self._had_folder = self._closing = False
-        self._claim_due = math.inf
-        self._threads = contextlib.ExitStack()
-        self._progress = Progress()
-        group.moved = self._progress.moved
-        operation.total = payload.nbytes
-        operation.listeners.append(self._follow)
+        self.store, self.group, self.operation = store, group, operation
+        self.id = ""
+        self.manifest: Manifest | None = None  # on process 0, once it has committed
+        self._timeout, self._overwrite, self._metrics = options.timeout, overwrite, metrics or {}
+        self._origin, self._only, self._root_group, self._resumable = origin, only, root_group, resumable
+        self._had_folder = self._committed = False
+        self._claim_due: float | None = None
+        self._stop = contextlib.ExitStack()
 
-    def run(self) -> int:
-        """Write and commit, with the other processes. Returns the bytes of the checkpoint's arrays."""
+    def __enter__(self) -> Self:
         try:
-            with self.operation.running():
-                nbytes = self.operation.committed = self._run()
+            self.operation.emit("begin")
+            self._stop.enter_context(pending.writing(self.store.url))
+            self.id, self._had_folder = self.group.agree(None, lambda _: self._claim())
+            if self.group.index:
+                self._start_output()
+                self._await_root_group()
+            self.operation.emit("write")
         except BaseException as error:
-            self.abandon(error)
-            # A process that fails removes the attempt, which makes others fail for misleading reasons.
-            cause = self.group.cause()
-            if cause and isinstance(error, Exception) and str(cause) != str(error):
-                raise cause from error
+            self._abandon(error)
             raise
-        try:
-            self._close()
-        except KeyboardInterrupt:  # finish the clean-up, or later saves would wait for ever
-            self._close()
-            raise
-        return nbytes
+        return self
 
-    def abandon(self, error: BaseException) -> None:
-        """Give up: tell the other processes, and remove what was written unless it may be the checkpoint."""
-        try:
-            removable = not self._closing and self.group.fail(error)
-            self._threads.close()  # first, so that no file appears after the removal
-            if removable and self.group.leave() and self._id:
-                self._discard(self._id, error)
-        finally:
-            self._close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not self._committed:
+            self._abandon(error or CoordinationError("The attempt was given up."))
+        self._stop.close()
 
-    def _discard(self, attempt: str, error: BaseException) -> None:
-        commit.discard(self.store, attempt, keep_folder=self._had_folder)
+    def commit(self, report: Any, make_manifest: MakeManifest) -> None:
+        """Once this process has written. `report` is plain data, for `make_manifest` on process 0."""
+        replaced = None
 
-    def _start_queue(self) -> Queue:
-        """Closing `_threads` stops the queue and the payload's threads."""
-        queue = self._progress.queue = self._threads.enter_context(contextlib.closing(self.store.queue()))
-        self._threads.callback(self.payload.stop)
-        return queue
+        def publish(reports: Sequence[Any]) -> int:
+            nonlocal replaced
+            self._claim_due = None
+            self.operation.emit("merge")
+            manifest, data = make_manifest(self.id, reports)
+            self.group.seal()
+            try:
+                self.operation.emit("commit")
+            except BaseException:
+                commit.discard(self.store, self.id)  # after `seal`, no other process removes it
+                raise
+            replaced = commit.commit(self.store, self.id, data, overwrite=self._overwrite, only=self._only)
+            self.manifest = manifest
+            return sum([record.nbytes for record in manifest.arrays])
 
-    def _run(self) -> int:
-        group, store, enter = self.group, self.store, self.operation.emit
-        enter("queue")
-        self.lock.acquire(group.poll)
-        queue = self._start_queue()
+        self.output.sync()
+        if self.group.count > 1:
+            self.operation.emit("gather")
+        self.operation.committed = self.group.agree(report, publish)
+        self._committed = True
+        if replaced:  # only now, since the others would take a long removal for a stall
+            self._carry_metrics(replaced)
+            commit.discard(self.store, replaced)
 
-        enter("compare")
-        if group.count > 1:
-            self.payload.compare(group, store.url, self.overwrite)
-
-        enter("begin")
-        attempt, self._had_folder = group.agree(None, lambda _: self._begin(queue))
-        self._id = attempt
-        if group.index:
-            self._await_root_group(attempt)
-        try:
-            enter("write")
-            keys, written = self.payload.write(store, queue, attempt, self.operation)
-
-            enter("sync")
-            store.sync([layout.root_group(attempt), *keys])
-            if group.count > 1:
-                enter("gather")
-            return self._commit(attempt, written)
-        except StorageError as error:
-            commit.explain(store, error)
-            raise
-
-    def _begin(self, queue: Queue) -> tuple[str, bool]:
-        """On process 0: refuse a place that is taken, and write a file for the others to look for."""
-        self._had_folder = self.store.is_folder("")
+    def _claim(self) -> tuple[str, bool]:
+        store = self.store
+        self._had_folder = store.is_folder("")
         self.operation.emit("claim")
-        _refuse_taken(self.store, self.overwrite)
-        self._id = self.payload.new_attempt()
-        commit.claim(self.store, self._id)
-        try:
-            queue.write([Write(layout.root_group(self._id), [self.payload.root_group])]).result()
-            self.operation.emit("claimed", self._id)
-        except StorageError as error:
-            commit.explain(self.store, error)
-            raise
+        self._overwrite = self._holds_copy() or _may_replace(store, self._overwrite)
+        self.id = layout.attempt_for_copy(self._origin) if self._origin else layout.new_attempt()
+        self._start_output()
+        commit.claim(store, self.id)
+        self.output.queue.write([Write(layout.root_group(self.id), [self._root_group])]).result()
+        if self._metrics:
+            write_metrics(store, self.id, self._metrics)
+        self.operation.emit("claimed", self.id)
         self._claim_due = time.monotonic() + _CLAIM_SECONDS
-        return self._id, self._had_folder
+        self.operation.checks.append(self._check_claim)
+        return self.id, self._had_folder
 
-    def _follow(self, event: Event) -> None:
-        if event.name == "progress":
-            self.group.check()
-            # The commit checks the claim too, but a job that wakes from a freeze should stop writing early.
-            if self._id and time.monotonic() > self._claim_due:
-                self._claim_due = time.monotonic() + _CLAIM_SECONDS
-                commit.check_claim(self.store, self._id)
-        elif event.name == "merge":
-            self._claim_due = math.inf
+    def _holds_copy(self) -> bool:
+        return bool(self._origin and layout.same_origin(commit.winner(self.store), self._origin))
 
-    def _await_root_group(self, attempt: str) -> None:
+    def _start_output(self) -> None:
+        self.output = self._stop.enter_context(
+            contextlib.closing(Output(self.store, self.id, self.operation))
+        )
+        self.output.keys.append(layout.root_group(self.id))
+
+    def _check_claim(self) -> None:
+        """The commit checks it too, but a job that wakes from a freeze should stop writing early."""
+        if self._claim_due and time.monotonic() > self._claim_due:
+            self._claim_due = time.monotonic() + _CLAIM_SECONDS
+            commit.check_claim(self.store, self.id)
+
+    def _await_root_group(self) -> None:
         """On the other processes: raise unless they see the storage that process 0 does."""
         store, began, pause = self.store, time.monotonic(), 0.0
         patience = _NAME_CACHE_SECONDS if store.renames else 0  # a bucket's own answers are never stale
-        while not store.exists(layout.root_group(attempt)):
+        while not store.exists(layout.root_group(self.id)):
             if time.monotonic() - began >= patience:
                 raise CoordinationError(
                     f"The storage is not shared: process {self.group.index} cannot see what process 0 wrote "
@@ -155,55 +191,53 @@ class Attempt:
                     "network filesystem may remember that the folder was missing.",
                     self.group.index, store.url, patience,
                 )  # fmt: skip
-            pause = min(pause * 2 or 0.01, self.payload.options.timeout / 10, 1)
+            pause = min(pause * 2 or 0.01, self._timeout / 10, 1)
             time.sleep(pause)
             self.operation.advance()
 
-    def _commit(self, attempt: str, written: Any) -> int:
-        replaced = None
+    def _carry_metrics(self, replaced: str) -> None:
+        """A copy takes over the metrics that were set while it was being written."""
+        if layout.same_origin(replaced, self.id):
+            with contextlib.suppress(CorruptCheckpointError):
+                old = read_metrics(self.store, replaced)
+                if new := {k: v for k, v in old.items() if repr(v) != repr(self._metrics.get(k))}:
+                    add_metrics(self.store, self.id, new)
 
-        def publish(reports: Sequence[Any]) -> int:
-            nonlocal replaced
-            self.operation.emit("merge")
-            data, nbytes = self.payload.manifest(attempt, reports)
-            self.group.seal()
-            try:
-                self.operation.emit("commit")
-            except BaseException:
-                commit.discard(self.store, attempt)  # after `seal`, no other process removes it
-                raise
-            replaced = commit.commit(self.store, attempt, data, overwrite=self.overwrite)
-            return nbytes
-
-        nbytes = self.group.agree(written, publish)
-        if replaced:  # only now, since the others would take a long removal for a stall
-            commit.discard(self.store, replaced)
-        return nbytes
-
-    def _close(self) -> None:
-        self._closing = True
-        self._threads.close()
-        self.group.close()
-        self.payload.close()
-        self._progress.close()
-        self.lock.release()
+    def _abandon(self, error: BaseException) -> None:
+        """Tell the other processes, and remove what was written unless it may be the checkpoint."""
+        self._claim_due = None
+        cause = commit.explained(self.store, self.id, error)
+        try:
+            removable = self.group.fail(cause)
+        finally:
+            self._stop.close()  # first, so that no file appears after the removal
+        if removable and self.group.leave() and self.id and not (self._resumable and _is_temporary(cause)):
+            commit.discard(self.store, self.id, keep_folder=self._had_folder)
+        if cause is not error:
+            raise cause from error
 
 
-def _refuse_taken(store: Store, overwrite: bool) -> None:
-    if overwrite and store.exists(layout.MANIFEST):
-        return
-    names = store.list(depth=2) or ()
-    found, where = format_of(names), store.url
-    if found is None and any(_STEP_MANIFEST.fullmatch(name) for name in names):
+def _is_temporary(error: BaseException) -> bool:
+    plain = type(error) is StorageError and error.errno not in NO_SPACE
+    return plain or isinstance(error, KeyboardInterrupt)
+
+
+def _may_replace(store: Store, overwrite: bool) -> bool:
+    """`overwrite`. It raises for what a checkpoint there would hide, or leave for other libraries to load."""
+    names = [name for name in store.list(depth=2) or () if not layout.attempt_of_folder(name.split("/")[0])]
+    others = [name for name in names if name.rstrip("/") != layout.MANIFEST]
+    if len(others) < len(names) and not overwrite:
+        raise commit.exists_error(store)
+    if len(others) == len(names) and is_run(others):
         raise CheckpointExistsError(
-            f"{where} holds the steps of a run, which a checkpoint there would hide.",
+            f"{store.url} holds the steps of a run, which a checkpoint there would hide.",
             remedy="Save to a folder inside it, such as `final`, or through its CheckpointManager.",
         )
-    if found == "jaxckpt" and not overwrite:
-        raise commit.exists_error(store)
-    if found and not overwrite:
+    loose = (format_of_file(name) for name in others if "/" not in name and _LOADED_BY_OTHERS.fullmatch(name))
+    if found := folder_format(others) or next(filter(None, loose), None):
         raise CheckpointExistsError(
-            f"{where} holds a checkpoint in the {found} format.",
-            remedy="Save to another path. With overwrite=True its files would stay, but `load` would ignore "
-            "them.",
+            f"{store.url} holds a checkpoint in the {found} format, which jaxckpt does not overwrite.",
+            remedy="Save to another path, or first remove that checkpoint with another tool.",
+            file=store.url,
         )
+    return overwrite

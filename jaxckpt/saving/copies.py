@@ -1,11 +1,11 @@
-"""Copies the stored files of an attempt into another, checking each block. `copy` and uploads use it."""
+"""Copies the stored files of an attempt into another, checking each block."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,9 +22,10 @@ from jaxckpt.plan.boxes import grid_shape
 from jaxckpt.reporting.events import Operation
 from jaxckpt.runtime import memory
 from jaxckpt.runtime.streaming import batched, stream
+from jaxckpt.saving.attempt import Output
 from jaxckpt.saving.files import check_sizes, write_files
 from jaxckpt.saving.portion import Portion
-from jaxckpt.storage.base import Bytes, Copy, Pending, Queue, Read, Store, Write
+from jaxckpt.storage.base import Bytes, Copy, Pending, Read, Store, Write
 from jaxckpt.storage.side_files import SideFile, checked_parts
 
 _LARGEST_BATCH = 2**24
@@ -37,7 +38,7 @@ class StoredFile(NamedTuple):
 
     key: str
     size: int
-    reads: Sequence[Read]  # they cover the file, and have no copies yet
+    reads: Sequence[Read]  # its bytes in order, with no copies yet
 
 
 class Stored(NamedTuple):
@@ -53,6 +54,13 @@ class Stored(NamedTuple):
     def nbytes(self) -> int:
         return sum([file.size for file in self.data] + [record.size for record in self.files.values()])
 
+    @property
+    def root_group(self) -> bytes:
+        return self.documents[layout.root_group(self.attempt)]
+
+    def without(self, keys: Collection[str]) -> Stored:
+        return self._replace(data=[file for file in self.data if file.key not in keys])
+
     def side_files(self) -> dict[str, SideFile]:
         keys = {name: layout.file_key(self.attempt, name) for name in self.files}
         return {
@@ -65,18 +73,17 @@ class Stored(NamedTuple):
         }
 
 
-def files_of_manifest(manifest: Manifest) -> list[StoredFile]:
+def files_of_manifest(manifest: Manifest, only: Collection[int] | None = None) -> list[StoredFile]:
+    """With `only`, each file has just the chunks of those arrays, back to back."""
     first = np.array(manifest.first_row)
     arrays = np.repeat(np.arange(len(manifest.arrays)), np.diff(first))
     places = np.stack([arrays, np.arange(first[-1]) - first[arrays]], axis=1)
     packs = [name for name, _ in manifest.packs]
-    return _files(manifest.attempt, manifest.root, manifest.arrays, places, manifest.chunks, packs)
+    return _files(manifest.attempt, manifest.root, manifest.arrays, places, manifest.chunks, packs, only)
 
 
-def files_of_portion(portion: Portion, attempt: str, packs: Sequence[str] | None = None) -> list[StoredFile]:
-    """`packs` are the names of its packs, if it lacks some of those that were planned."""
-    if packs is None:
-        packs = [layout.pack_name(portion.process, n) for n in range(len(portion.chunks["packs"]))]
+def files_of_portion(portion: Portion, attempt: str) -> list[StoredFile]:
+    packs = [layout.pack_name(portion.process, n) for n in range(len(portion.chunks["packs"]))]
     table = decode_table(portion.chunks["table"])
     return _files(attempt, portion.root, portion.records, portion.places, table, packs)
 
@@ -88,12 +95,15 @@ def _files(
     places: npt.NDArray[np.integer],
     table: ChunkTable,
     packs: Sequence[str],
+    only: Collection[int] | None = None,
 ) -> list[StoredFile]:
     """`places` has the array and the chunk's number for each row of `table`."""
     leaves = array_paths(root)
     reads: dict[str, list[Read]] = {}
     for row in np.lexsort((table.offset, table.file)).tolist():
         (array, number), (file, offset, length, crcs) = places[row].tolist(), table.row(row)
+        if only is not None and array not in only:
+            continue
         if file == OWN_FILE:
             record = records[array]
             cell = np.unravel_index(number, grid_shape(record.shape, record.chunk_shape))
@@ -106,27 +116,26 @@ def _files(
                 crcs[at // BLOCK * 4 :][: _LONGEST_READ // BLOCK * 4],
             )
             reads.setdefault(key, []).append(Read(key, offset + at, size, blocks, (), leaves.get(array, "?")))
-    return [StoredFile(key, each[-1].offset + each[-1].length, each) for key, each in reads.items()]
+    return [StoredFile(key, sum([job.length for job in each]), each) for key, each in reads.items()]
 
 
-def copy_files(stored: Stored, store: Store, queue: Queue, attempt: str, operation: Operation) -> list[str]:
-    """Write `stored` into `attempt`, through `store`'s queue. Returns the new keys.
-
-    Nothing is written before it has passed its checksums.
-    """
+def copy_files(stored: Stored, output: Output) -> None:
+    """Nothing is written before it has passed its checksums."""
+    store, queue, attempt, operation = output.store, output.queue, output.attempt, output.operation
     side_files = stored.side_files()
     check_sizes(side_files, store)
     root = layout.root_group(stored.attempt)  # which the attempt began with
     documents = [Write(layout.in_attempt(k, attempt), [d]) for k, d in stored.documents.items() if k != root]
+    output.keys += [job.key for job in documents] + [layout.in_attempt(f.key, attempt) for f in stored.data]
     described = queue.write(documents)
     with contextlib.closing(stored.store.queue()) as source:
 
         def read(batch: list[StoredFile]) -> tuple[list[StoredFile], list[Bytes], Pending[None]]:
             buffers = [memory.allocate(file.size) for file in batch]
             jobs = [
-                job._replace(copies=[Copy(buffer[job.offset : job.offset + job.length], 0, ())])
+                job._replace(copies=[Copy(buffer[end - job.length : end], 0, ())])
                 for file, buffer in zip(batch, buffers)
-                for job in file.reads
+                for job, end in zip(file.reads, itertools.accumulate(job.length for job in file.reads))
             ]
             return batch, buffers, source.read(jobs)
 
@@ -148,22 +157,24 @@ def copy_files(stored: Stored, store: Store, queue: Queue, attempt: str, operati
         for writing, nbytes in stream(checked(), write, store.window):
             writing.result()
             operation.advance(nbytes)
-    write_files(store, queue, attempt, side_files, operation)
+    write_files(output, side_files)
     described.result()
-    return [
-        *[layout.in_attempt(file.key, attempt) for file in stored.data],
-        *[job.key for job in documents],
-        *[layout.file_key(attempt, name) for name in side_files],
-    ]
 
 
-def reuse(
-    store: Store, earlier: str, attempt: str, files: Iterable[StoredFile], operation: Operation
-) -> list[StoredFile]:
-    """Give `attempt` those of `files` that an `earlier` attempt beside it has whole, and return them.
+def duplicate(files: Sequence[StoredFile], earlier: str, output: Output) -> set[str]:
+    """Link the files of an `earlier` attempt beside this one, or have the server copy them, where it can.
 
-    They are linked, or copied by the server. The attempts stay apart, as either may be removed at any time.
+    Returns the keys of those `files`. The attempts stay apart, as either may be removed at any time.
     """
+    pairs = [(layout.in_attempt(f.key, earlier), layout.in_attempt(f.key, output.attempt)) for f in files]
+    taken = list(itertools.compress(files, output.store.duplicate(pairs, output.operation.advance)))
+    output.keys += [layout.in_attempt(file.key, output.attempt) for file in taken]
+    output.operation.advance(sum([file.size for file in taken]))
+    return {file.key for file in taken}
+
+
+def intact(store: Store, earlier: str, files: Iterable[StoredFile], operation: Operation) -> list[StoredFile]:
+    """Those of `files` that an `earlier` copy has whole."""
     has = _sizes(store, earlier)
     with contextlib.closing(store.queue()) as queue:
 
@@ -179,10 +190,7 @@ def reuse(
                 checking.result()
                 whole.append(file)
             operation.advance()
-    pairs = [(layout.in_attempt(f.key, earlier), layout.in_attempt(f.key, attempt)) for f in whole]
-    taken = list(itertools.compress(whole, store.duplicate(pairs, operation.advance)))
-    operation.advance(sum([file.size for file in taken]))
-    return taken
+    return whole
 
 
 def is_complete(store: Store, attempt: str, stored: Stored) -> bool:

@@ -16,8 +16,9 @@ from jaxckpt.format.manifest import FileRecord
 from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.text import printable, size_text
 from jaxckpt.runtime.streaming import batched
+from jaxckpt.saving.attempt import Output
 from jaxckpt.storage import streamed
-from jaxckpt.storage.base import Queue, Store, Write
+from jaxckpt.storage.base import Store, Write
 from jaxckpt.storage.local import failing
 from jaxckpt.storage.side_files import SideFile, in_memory, on_disk
 
@@ -73,12 +74,12 @@ def check_sizes(files: Mapping[str, SideFile], store: Store) -> None:
             )
 
 
-def write_files(
-    store: Store, queue: Queue, attempt: str, files: Mapping[str, SideFile], operation: Operation
-) -> dict[str, FileRecord]:
+def write_files(output: Output, files: Mapping[str, SideFile]) -> dict[str, FileRecord]:
     """Write and sync each file. Small ones go together, and a large one is streamed."""
     if not files:
         return {}
+    store, queue, attempt, operation = output.store, output.queue, output.attempt, output.operation
+    output.keys += [layout.file_key(attempt, name) for name in files]
     index, names = layout.files_index(attempt), json.dumps(list(files)).encode()
     queue.write([Write(index, [names])]).result()
     store.sync([index])  # or what a crash leaves could not be told from a user's files

@@ -35,25 +35,26 @@ class Described(Protocol):
 def merge(
     attempt: str, plan: Described, records: Sequence[ArrayRecord], codec: Codec | None, reports: Sequence[Any]
 ) -> Manifest:
-    """`reports` has the `Portion.report` of each process."""
+    """`reports` has each `Portion.report`: first that of each process, and then any of replicas."""
     shared = plan.shared
     arrays = list(records[:shared])
     packs: list[tuple[str, int]] = []
     offsets, parts, first_packs = [], [], []
     for process, report in enumerate(reports):
-        own = decode_arrays(report) if process else records[shared:]
         offsets.append(len(arrays) - shared)
-        parts.append(
-            [decode_node(p, shared + len(own)) for p in report["parts"]] if process else own_parts(plan.root)
-        )
-        arrays += own
+        if not process:
+            arrays += records[shared:]
+            parts.append(own_parts(plan.root))
+        elif "parts" in report:
+            arrays += (own := decode_arrays(report))
+            parts.append([decode_node(part, shared + len(own)) for part in report["parts"]])
         first_packs.append(len(packs))
         packs += [(layout.pack_name(process, number), size) for number, size in enumerate(report["packs"])]
 
     first_row = np.array([0, *itertools.accumulate(record.chunk_count for record in arrays)])
     # Alone there is nothing to join, and a converted tree may hold the parts of many processes already.
     root = plan.root
-    if reports[1:] and parts[0]:
+    if parts[1:] and parts[0]:
         root = join_parts(root, parts, shared, offsets)
         _check_limits(root, len(arrays), first_row.item(-1))
 
@@ -69,6 +70,11 @@ def merge(
     return Manifest(
         attempt, root, plan.metadata, _with_finite(arrays, shared, offsets, reports), codec, packs, chunks
     )
+
+
+def nonfinite_count(shared: int, found: Sequence[Sequence[int]]) -> int:
+    """How many arrays are not finite, given those that each process found."""
+    return len({(array, array >= shared and process) for process, some in enumerate(found) for array in some})
 
 
 def _with_finite(

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Any
 
+from jaxckpt.reporting.events import Operation
+from jaxckpt.runtime.background import Serial, Task
 from jaxckpt.runtime.streaming import Budget
-from jaxckpt.storage.base import Queue
 
+THREAD = "jaxckpt save"
 _MOST_RUNNING = 8  # the others wait with no thread
 
 
@@ -19,11 +22,10 @@ class _Shared:
 
     def reset(self) -> None:
         self.snapshots, self.windows = Budget(), Budget()
-        self.lock = threading.Lock()  # entered directly, since Ctrl-C can leave a Condition locked
-        self.changed = threading.Condition(self.lock)
-        self.lines: dict[str, list[PathLock]] = {}
-        self.waiting: dict[PathLock, Callable[[], None]] = {}
-        self.runners: set[threading.Thread] = set()
+        self.lock = threading.RLock()  # a signal handler may save while its thread is in here
+        self.serials = [Serial(THREAD) for _ in range(_MOST_RUNNING)]
+        self.serial_of: dict[str, Serial] = {}  # by the URL of a save that may be pending
+        self.writing: dict[object, str] = {}
         self.progress: dict[Progress, None] = {}
 
 
@@ -32,94 +34,30 @@ if hasattr(os, "register_at_fork"):  # a child has none of its parent's saves
     os.register_at_fork(after_in_child=shared.reset)
 
 
-class PathLock:
-    """Makes work on one path run in the order of its calls, so that the last call wins.
+def add(url: str, task: Task[Any]) -> None:
+    """Run a save after the earlier ones to its path, so that the last call wins.
 
-    Once it has joined the line it must be released, whether or not it was acquired.
+    The oldest save is always at the head of its queue, so several processes have one running in common.
     """
-
-    def __init__(self, url: str) -> None:
-        self._url, self._begun = url, False
-
-    def acquire(self, check: Callable[[], None]) -> None:
-        with shared.lock:
-            self._join()
-        while True:
-            with shared.lock:
-                if shared.changed.wait_for(self._is_first, 0.1):
-                    return
-            check()
-
-    def release(self) -> None:
-        with shared.lock:
-            if line := [other for other in shared.lines.get(self._url, []) if other is not self]:
-                shared.lines[self._url] = line
-            else:
-                shared.lines.pop(self._url, None)
-            shared.changed.notify_all()
-            # Python 3.12.0 to 3.12.2 start no thread at exit, but the caller's thread then takes the work.
-            with contextlib.suppress(RuntimeError):
-                _start_runner()
-
-    def run_later(self, work: Callable[[], None]) -> None:
-        """Run `work` in the background once it is first in line. The interpreter waits for it at exit.
-
-        The oldest work goes first, so several processes always have one save running in common.
-        """
-        with shared.lock:
-            self._join()
-            shared.waiting[self] = work
-            _start_runner()
-
-    def withdraw(self) -> bool:
-        """Drop the work of `run_later`. False if it has begun."""
-        with shared.lock:
-            shared.waiting.pop(self, None)
-            return not self._begun
-
-    def _join(self) -> None:
-        if self not in (line := shared.lines.get(self._url, [])):
-            shared.lines[self._url] = [*line, self]
-
-    def _is_first(self) -> bool:
-        return shared.lines[self._url][0] is self
+    with shared.lock:
+        shared.serial_of = {other: serial for other, serial in shared.serial_of.items() if serial.pending}
+        idlest = min(shared.serials, key=lambda serial: serial.pending)
+        shared.serial_of.setdefault(url, idlest).add(task)
 
 
-def in_background(work: Callable[[], None]) -> None:
-    """Run `work` on one of the threads of saves. The interpreter waits for it at exit."""
-    lock = PathLock(f"work {os.urandom(8).hex()}")
-
-    def run() -> None:
-        lock.release()
-        work()
-
-    # Where no thread starts at exit, the caller's thread takes the work once it is free.
-    with contextlib.suppress(RuntimeError):
-        lock.run_later(run)
-
-
-def _next() -> PathLock | None:
-    return next((lock for lock in shared.waiting if lock._is_first()), None)
-
-
-def _start_runner() -> None:
-    if len(shared.runners) < _MOST_RUNNING and _next():
-        thread = threading.Thread(target=_run, name="jaxckpt save", daemon=False)
-        thread.start()
-        shared.runners.add(thread)
-
-
-def _run() -> None:
+@contextlib.contextmanager
+def writing(url: str) -> Iterator[None]:
+    """Tell `is_writing`, so that a sweep does not take this process's own work for a leftover."""
+    token = object()
     try:
-        while True:
-            with shared.lock:
-                if (lock := _next()) is None:
-                    return shared.runners.discard(threading.current_thread())
-                work, lock._begun = shared.waiting.pop(lock), True
-            work()
-            del work
+        shared.writing[token] = url
+        yield
     finally:
-        shared.runners.discard(threading.current_thread())
+        shared.writing.pop(token, None)
+
+
+def is_writing(url: str) -> bool:
+    return url in list(shared.writing.values())
 
 
 class Progress:
@@ -128,17 +66,16 @@ class Progress:
     Only saves that began before this one last moved count, so a stream of new ones cannot hide its stall.
     """
 
-    def __init__(self) -> None:
-        self.queue: Queue | None = None
-        self._seen = 0
+    def __init__(self, operation: Operation) -> None:
+        self._operation, self._seen = operation, 0
         shared.progress[self] = None
         self._counted = list(shared.progress)
 
     def moved(self) -> int:
         """A number that changes while there is progress."""
-        if (own := self.queue.moved if self.queue else 0) != self._seen:
+        if (own := self._operation.moved) != self._seen:
             self._seen, self._counted = own, list(shared.progress)
-        return sum(other.queue.moved for other in self._counted if other.queue)
+        return sum([other._operation.moved for other in self._counted])
 
     def close(self) -> None:
         shared.progress.pop(self, None)

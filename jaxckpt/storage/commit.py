@@ -20,7 +20,7 @@ import posixpath
 import random
 import re
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Literal
 
 from jaxckpt.errors import CheckpointExistsError, CoordinationError, CorruptCheckpointError, StorageError
@@ -54,13 +54,14 @@ def other_writer(store: Store, did: str) -> OtherWriterError:
 
 def claim(store: Store, attempt: str) -> None:
     """Begin an attempt. This comes before any other file of it."""
-    note = b"This attempt may commit while this file exists.\n"
-    try:
-        store.put(layout.claim(attempt), note, staging=layout.staged_manifest(attempt))
-    except StorageError as error:
-        if error.file == store.where(layout.claim(attempt)):  # and not a path at which nothing can be made
-            explain(store, error)
-        raise
+    note = f"This attempt may commit while this file exists. It began at {time.time():.0f}.\n".encode()
+    store.put(layout.claim(attempt), note, staging=layout.staged_manifest(attempt))
+
+
+def began(store: Store, attempt: str) -> float:
+    """When the writing of an unused attempt began, in Unix seconds. A copy's id has its original's time."""
+    found = re.search(rb"began at ([0-9]{1,12})\.", store.read(layout.claim(attempt), 0, 2**10) or b"")
+    return max(float(found[1]) if found else 0, layout.attempt_started(attempt))
 
 
 def check_claim(store: Store, attempt: str) -> None:
@@ -70,23 +71,38 @@ def check_claim(store: Store, attempt: str) -> None:
         raise _removed(store)
 
 
-def explain(store: Store, error: BaseException) -> None:
-    """For a failure after `claim`: if a folder of the attempt went missing, raise that another removed it."""
+def explained(store: Store, attempt: str, error: BaseException) -> BaseException:
+    """The error to raise for `error`. If a folder of the attempt went missing, another writer removed it."""
     if isinstance(error, StorageError) and error.errno in (errno.ENOENT, errno.ESTALE) and store.renames:
-        raise _removed(store) from error
+        # Not if nothing can be made at the path, or if the file is one that was being copied.
+        unmade = error.file == store.where(layout.staged_manifest(attempt)) and not store.is_folder("")
+        if attempt and (error.file or "").startswith(store.url) and not unmade:
+            return _removed(store)
+    return error
 
 
-def commit(store: Store, attempt: str, manifest: bytes, *, overwrite: bool) -> str | None:
+def commit(
+    store: Store, attempt: str, manifest: bytes, *, overwrite: bool, only: str | None = None
+) -> str | None:
     """Publish the manifest of a claimed attempt whose data is written and synced.
 
-    Returns the attempt that it replaced, if any, for the caller to `discard`.
+    Returns the attempt that it replaced, if any, for the caller to `discard`. With `only`, it replaces that
+    attempt or none, and gives way to any other writer.
     On failure the caller must delete nothing. The attempt is discarded here, unless it may be the checkpoint.
     """
     staged, old, sent = layout.staged_manifest(attempt), None, False
 
     def ready() -> None:
         nonlocal old, sent
+        rivals = (
+            set(attempts_in(store.list(depth=1) or ())) - {attempt} if overwrite and store.renames else ()
+        )
         old = _understood(store, _manifest(store)) if overwrite else None
+        if only and (old is None or old.attempt != only or any(other != only for other in rivals)):
+            raise other_writer(store, "changed the checkpoint meanwhile")
+        if old and not only:  # a paused copy of the old checkpoint must not take this one's place
+            copies = [other for other in rivals if layout.same_origin(other, old.attempt)]
+            store.delete([layout.staged_manifest(other) for other in copies])
         if not store.renames:  # nothing can stop the request, so others must know when it could succeed
             store.put(staged, _replacing(old))
         check_claim(store, attempt)
@@ -121,12 +137,12 @@ def _settle(store: Store, attempt: str, error: StorageError | None, overwrite: b
     When a reply is lost, the request that is sent again collides with its own first copy.
     """
     try:
-        winner = _winner(store)
+        found = winner(store)
     except StorageError as unreadable:
         error = error or unreadable
         error.add_note("The save may have committed, so its files were kept.")
         raise error from None
-    if winner == attempt:
+    if found == attempt:
         store.sync([layout.MANIFEST])
         return
     in_doubt = isinstance(error, InDoubtError)
@@ -134,7 +150,7 @@ def _settle(store: Store, attempt: str, error: StorageError | None, overwrite: b
         discard(store, attempt)
     if error is None and overwrite:
         raise other_writer(store, "changed the checkpoint while this save was committing")
-    if error is None or (winner is not None and not overwrite):
+    if error is None or (found is not None and not overwrite):
         raise exists_error(store, " Another writer saved it during this save.") from error
     if in_doubt:
         error.add_note("The save may yet commit, so its files were kept.")
@@ -152,7 +168,7 @@ def withdraw(store: Store, attempt: str | None, wanted: Callable[[], bool] = lam
         if not wanted():
             return False
         if store.renames:
-            attempts = filter(None, map(layout.attempt_of_folder, store.list(depth=1) or ()))
+            attempts = attempts_in(store.list(depth=1) or ())
             store.delete([layout.staged_manifest(other) for other in attempts if other != attempt])
         return (data := _manifest(store)) is not None and attempt_of(data) in (attempt, None)
 
@@ -221,6 +237,11 @@ def discard(
         _log.warning("Left the unused folder %s, which `jaxckpt clean` removes. %s", where, error)
 
 
+def attempts_in(names: Iterable[str]) -> list[str]:
+    """The attempts that have a folder in this listing."""
+    return [found for name in names if name.endswith("/") and (found := layout.attempt_of_folder(name))]
+
+
 def unused(store: Store, attempts: Collection[str]) -> list[str]:
     """Those of `attempts` that the checkpoint does not need. A running save is among them.
 
@@ -264,6 +285,11 @@ def sync_folder(store: Store) -> None:
     except StorageError as error:
         if error.errno != errno.ENOENT:
             raise
+
+
+def winner(store: Store) -> str | None:
+    """The attempt that the manifest names, or None if that is missing or damaged."""
+    return attempt_of(_manifest(store) or b"")
 
 
 def current(store: Store) -> Manifest | None:
@@ -315,10 +341,6 @@ def _understood(store: Store, data: bytes | None) -> Manifest | None:
     with contextlib.suppress(CorruptCheckpointError):
         return None if data is None else decode_manifest(data, store.url)
     return None
-
-
-def _winner(store: Store) -> str | None:
-    return attempt_of(_manifest(store) or b"")
 
 
 def _replacing(old: Manifest | None) -> bytes:

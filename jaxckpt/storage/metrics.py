@@ -10,7 +10,8 @@ from collections.abc import Mapping
 
 from jaxckpt.errors import CorruptCheckpointError
 from jaxckpt.format import layout
-from jaxckpt.reporting.events import Event, Listener
+from jaxckpt.reporting.text import size_text
+from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -29,11 +30,7 @@ def read_metrics(folder: Store, owner: str) -> dict[str, float]:
         except ValueError as error:
             if file == _ORBAX_METRICS and isinstance(parse_json(data), list | int | float):
                 continue  # Orbax takes any tree as metrics, but only named ones can be ranked
-            raise CorruptCheckpointError(
-                f"The metrics in {folder.where(file)} cannot be read: {error!s}.",
-                remedy="Repair or remove that file. The checkpoint does not depend on it.",
-                file=folder.where(file),
-            ) from None
+            raise _unreadable(folder, file, error) from None
     return metrics
 
 
@@ -43,14 +40,26 @@ def write_metrics(folder: Store, owner: str, metrics: Mapping[str, float]) -> No
     folder.publish(file, encode_metrics(metrics), staging=staging, replace=True)
 
 
-def with_metrics(folder: Store, metrics: Mapping[str, float]) -> Listener:
-    """A listener that makes a save to `folder` commit these metrics with its tree."""
+def add_metrics(folder: Store, owner: str, new: Mapping[str, float]) -> None:
+    """Replace those of the same names, and keep the others, even any that are being added meanwhile."""
+    file = layout.metrics_file(owner)
 
-    def write(event: Event) -> None:
-        if event.name == "claimed" and metrics:
-            write_metrics(folder, event.detail, metrics)
+    def merged(old: bytes | None) -> bytes:
+        try:
+            metrics = {} if old is None else decode_metrics(old)
+        except ValueError as error:
+            raise _unreadable(folder, file, error) from None
+        return encode_metrics({**metrics, **new})
 
-    return write
+    commit.update(folder, file, merged)
+
+
+def _unreadable(folder: Store, file: str, error: ValueError) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"The metrics in {folder.where(file)} cannot be read: {error!s}.",
+        remedy="Repair or remove that file. The checkpoint does not depend on it.",
+        file=folder.where(file),
+    )
 
 
 def parse_json(data: bytes | None) -> object:
@@ -66,7 +75,13 @@ def encode_metrics(metrics: Mapping[str, float]) -> bytes:
         name: value if isinstance(value, int) or math.isfinite(value) else json.dumps(value)
         for name, value in metrics.items()
     }
-    return json.dumps(strict, indent=2).encode() + b"\n"
+    data = json.dumps(strict, indent=2).encode() + b"\n"
+    if len(data) > LARGEST_JSON:
+        raise ValueError(
+            f"The metrics would take {size_text(len(data))}, and the limit is {size_text(LARGEST_JSON)}.\n"
+            "Keep the rest in the tree, or in files=."
+        )
+    return data
 
 
 def decode_metrics(data: bytes, *, only_numbers: bool = True) -> dict[str, float]:

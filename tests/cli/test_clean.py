@@ -8,8 +8,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt import Options
-from jaxckpt.format.layout import metrics_file
-from jaxckpt.manager.directory import UNFINISHED, UNFINISHED_STAGED
+from jaxckpt.format.layout import UNFINISHED, metrics_file
 from jaxckpt.storage.locate import open_store
 from tests.manager.runs import entries
 from tests.rig import assert_holds, ramp, watching
@@ -79,10 +78,10 @@ def test_a_step_that_may_have_lost_its_manifest_goes_only_by_its_own_path(cli):
 def test_the_mark_and_metrics_of_a_step_stay_as_long_as_their_attempt(cli):
     old, recent = leftover("run/1", 2 * DAY), leftover("run/1", 60)
     metrics = [metrics_file(data.name.removeprefix("data-")) for data in (old, recent)]
-    for name in (UNFINISHED, UNFINISHED_STAGED, *metrics):
+    for name in (UNFINISHED, f"{UNFINISHED}.tmp", *metrics):
         Path("run/1", name).touch()
     assert states(cli("clean", "run", "--delete", "--json")) == ["removed", "recent"]
-    assert entries("run/1") == [recent.name, metrics[1], UNFINISHED, UNFINISHED_STAGED]
+    assert entries("run/1") == [recent.name, metrics[1], UNFINISHED, f"{UNFINISHED}.tmp"]
     assert states(cli("clean", "run", "--delete", "--older-than", "0", "--json")) == ["removed"]
     assert entries("run") == []
 

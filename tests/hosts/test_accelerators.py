@@ -6,7 +6,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt import Options, PerProcess
-from jaxckpt.saving.api import start_save
+from jaxckpt.reporting import events
 from tests.accelerator import accelerators
 from tests.hosts.trees import ramp, spread
 
@@ -27,8 +27,8 @@ def save(path, snapshot):
         if event.name == "sync":
             held.append(gpus.pool.used)
 
-    with accelerators(2**30) as gpus:
-        handle = start_save(path, tree, False, None, None, options, [look])
+    with accelerators(2**30) as gpus, events.listening(look):
+        handle = jaxckpt.save_async(path, tree, options=options)
         for leaf in (tree["sharded"], tree["replicated"], *tree["compared"], tree["own"].value):
             leaf.delete()
         handle.wait()

@@ -74,5 +74,5 @@ def test_the_example_resumes_on_another_number_of_processes(tmp_path):
     [loaded] = re.findall(r"1 process loaded step 20 with loss (\S+)", done.stdout)
     [final] = re.findall(r"1 process saved step 40 with loss (\S+)", done.stdout)
     assert np.isclose(float(saved), float(loaded), rtol=1e-3) and float(final) < float(saved)
-    assert (tmp_path / "run/local.jaxckpt").exists()
+    assert (tmp_path / "run/run.jaxckpt").exists()
     assert jaxckpt.load(tmp_path / "run/20")["loader"].value == [{"batches": 20, "seed": n} for n in range(2)]

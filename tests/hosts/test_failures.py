@@ -101,7 +101,8 @@ def test_the_first_failure_is_raised_and_not_one_that_it_caused(trio, tmp_path):
 
 def save_until_interrupted(path):
     if jax.process_index() == 1:
-        faults.inject(lambda phase: signal.raise_signal(signal.SIGINT))
+        # Another thread writes, and must not get ahead of the main thread's handler.
+        faults.inject(lambda phase: (signal.raise_signal(signal.SIGINT), time.sleep(1)))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         save_state(path)

@@ -1,7 +1,6 @@
 """Groups by themselves: their threads, heartbeats and traffic, and jobs in which they cannot form."""
 
 import contextlib
-import logging
 import subprocess
 import sys
 import threading
@@ -16,7 +15,6 @@ import jaxckpt
 from bench.coordination import Metered, send_for_all
 from jaxckpt import CoordinationError, Options
 from jaxckpt.devices.jax_internals import key_value_client
-from jaxckpt.processes import group as groups
 from jaxckpt.processes import service
 from jaxckpt.processes.group import DistributedGroup, join, share, together
 from jaxckpt.reporting.events import Operation
@@ -163,20 +161,16 @@ def test_a_peer_that_has_not_started_its_backend_is_waited_for_only_until_the_ti
     assert jaxckpt.load(tmp_path) == {"step": 1}
 
 
-def test_hosts_that_are_not_coordinated_are_warned_once(tmp_path, monkeypatch, caplog):
+def test_hosts_that_are_not_coordinated_save_only_if_told_to_do_so_alone(tmp_path, monkeypatch):
     tree = {"w": jax.numpy.ones(3)}
-    groups._warn_uncoordinated.cache_clear()
-    with caplog.at_level(logging.WARNING, "jaxckpt"):
-        jaxckpt.save(tmp_path / "one host", tree)
-        monkeypatch.setattr(jax, "process_count", lambda: 4)
-        jaxckpt.save(tmp_path / "meant", tree, options=Options(collective=False))
-        assert not caplog.messages
-        jaxckpt.save(tmp_path / "a", tree)
-        jaxckpt.save_async(tmp_path / "b", tree).wait()
-    [message] = caplog.messages
-    for words in ("4 processes", "not coordinated", "jax.distributed.initialize()", "collective=False"):
-        assert words in message
-    assert jaxckpt.load(tmp_path / "b")["w"].tolist() == [1, 1, 1]
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    manager = jaxckpt.CheckpointManager(tmp_path / "run")
+    for save in (jaxckpt.save, jaxckpt.save_async, lambda _, tree: manager.save(1, tree)):
+        with pytest.raises(CoordinationError, match=r"(?s)4 processes.*initialize\(\).*collective=False"):
+            save(tmp_path / "a", tree)
+    assert not list(tmp_path.iterdir())
+    jaxckpt.save(tmp_path / "meant", tree, options=Options(collective=False))
+    assert jaxckpt.load(tmp_path / "meant")["w"].tolist() == [1, 1, 1]
 
 
 def test_saving_numpy_arrays_starts_no_backend(tmp_path):

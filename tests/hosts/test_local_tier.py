@@ -1,5 +1,6 @@
 """`local=` on several processes, each with a folder of its own, and MinIO behind the proxy."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -9,7 +10,6 @@ import re
 import shutil
 import signal
 import threading
-import time
 import uuid
 from unittest import mock
 
@@ -208,7 +208,7 @@ def arrays_read(proxy):
 def assert_in_bucket(job, steps, seeds=None):
     """It has these steps, whole and with their metrics and files, and nothing of any other attempt."""
     manager, store = CheckpointManager(job.url, options=job.options), open_store(job.url, job.options)
-    assert sorted(store.list(depth=1)) == sorted([f"{step}/" for step in steps] + ["local.jaxckpt"])
+    assert sorted(store.list(depth=1)) == sorted([f"{step}/" for step in steps] + ["run.jaxckpt"])
     for step, seed in zip(steps, seeds or steps):
         [data] = [name for name in store.list(str(step), 1) if name.startswith("data-")]
         assert store.read(f"{step}/{data}files/note") == f"step {step}".encode()
@@ -268,7 +268,7 @@ def test_an_upload_that_was_cut_short_is_dropped_if_a_host_was_wiped(killed, two
     shutil.rmtree(job.folders[1])
     assert open_store(job.url, job.options).list("2", 1)
     assert two.run(resume, job) == [1, 1]
-    assert re.search("Step 4 never reached .* its process 1", two.run(warnings)[0])
+    assert re.search("Step 4 never reached .* portion 1", two.run(warnings)[0])
     two.run(save, job, 3)
     two.run(call, job, "close")
     assert_in_bucket(job, [1, 3])
@@ -289,12 +289,14 @@ def test_hosts_that_changed_places_resume_and_upload_each_others_portions(three,
 def test_only_a_wiped_or_damaged_hosts_chunks_come_from_the_bucket(two, job, s3):
     upload(two, job, 1)
     folder = portion(job.folders[0], 1)
-    [data] = folder.glob("data-*")
-    files = {str(path.relative_to(data)) for path in [*data.glob("packs/*"), *data.rglob("c.*")]}
-    flip_a_bit(folder)
+    ours, theirs = (
+        {str(path).split("/data-")[1][25:] for path in [*host.rglob("packs/*"), *host.rglob("c.*")]}
+        for host in job.folders[:2]
+    )
+    flip_a_bit(folder, "0-0")
     assert two.run(resume, job) == [1, 1] and arrays_read(s3.proxy) == {"packs/0-0"}
     shutil.rmtree(job.folders[0])
-    assert two.run(resume, job) == [1, 1] and arrays_read(s3.proxy) == files
+    assert two.run(resume, job) == [1, 1] and arrays_read(s3.proxy) == ours - theirs < ours
 
 
 @pytest.mark.parametrize("file", ["data-*/arrays/common/w/c.2.0", "portion.msgpack"])
@@ -405,6 +407,85 @@ def test_fewer_processes_resume_a_local_step_only_if_they_have_every_portion(two
     assert_in_bucket(job, [1, 2])
 
 
+def pairs_state(seed):
+    """On two devices in each process: whole in every process, or in halves that two processes each hold."""
+    bits = np.random.default_rng(seed).integers(0, 2**32, (3, 24, 1024), np.uint32)
+    devices = np.array(jax.devices())
+    grid = devices.reshape(2, -1) if jax.process_count() == 4 else devices.reshape(1, -1)
+    mesh = jax.sharding.Mesh(grid, ("replica", "shard"))
+
+    def on(value, *spec):
+        sharding = jax.NamedSharding(mesh, jax.P(*spec))
+        return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])
+
+    small = {f"b{n}": on(bits[2, n, :24], "shard") for n in range(4)}
+    return {"halves": on(bits[0], "shard"), "whole": on(bits[1]), "host": bits[2], "step": seed, **small}
+
+
+def save_replicated(job, step):
+    _managers[job.url].save(step, pairs_state(step), metrics={"loss": jax.process_index()})
+    _managers[job.url]._background.collect()
+
+
+def resume_replicated(job):
+    begin(job)
+    tree, step = _managers[job.url].resume(pairs_state(0))
+    for found, wanted in zip(jax.tree.leaves(tree), jax.tree.leaves(pairs_state(step or 0))):
+        if isinstance(wanted, jax.Array):
+            found, wanted = ([shard.data for shard in x.addressable_shards] for x in (found, wanted))
+        np.testing.assert_array_equal(found, wanted)
+    return step
+
+
+def test_a_step_that_was_never_uploaded_survives_the_loss_of_any_one_host(three, s3, tmp_path):
+    job = new_job(s3.proxy, tmp_path).on(*[tmp_path / f"host{n}" for n in range(4)])
+    with Cluster(4, devices=2, environment=s3_environment(s3.proxy.url)) as four:
+        four.run(begin, job)
+        refusal = s3.proxy.inject(403, methods=("PUT",), path="/data-")
+        four.run(save_replicated, job, 2)
+        four.outcomes(call, job, "close")
+        refusal.times = 0
+        files = [
+            str(path).split("/data-")[1]
+            for path in tmp_path.glob("host*/**/*")
+            if "/data-" in str(path) and path.is_file()
+        ]
+        assert set(collections.Counter(files).values()) == {2}
+        for lost in range(4):
+            rest = job.folders[:lost] + job.folders[lost + 1 :]
+            replaced = job.on(*rest[:lost], tmp_path / "new", *rest[lost:])
+            assert four.run(resume_replicated, replaced) == [2] * 4
+            assert three.run(resume_replicated, job.on(*rest)) == [2] * 3
+        assert three.run(resume_replicated, job.on(*job.folders[1::2], tmp_path / "new")) == [None] * 3
+        s3.proxy.requests[:] = [request for request in s3.proxy.requests if request.method == "GET"]
+        assert three.run(resume_replicated, job.on(*job.folders[1:])) == [2] * 3
+        three.run(call, job, "close")
+        assert four.run(resume_replicated, job.on(*job.folders[:3], tmp_path / "new")) == [2] * 4
+    assert arrays_read(s3.proxy) == set()
+    sent = [
+        r.path.split("/data-")[1]
+        for r in s3.proxy.requests
+        if r.method == "PUT" and re.search(r"/packs/|/c[.\d]*$", r.path)
+    ]
+    assert len(sent) == len(set(files))
+    jaxckpt.verify(f"{job.url}/2", options=job.options)
+    assert CheckpointManager(job.url, options=job.options).metrics(2) == {"loss": 0}
+
+
+def rewind(job, step):
+    _managers[job.url].rewind(step)
+
+
+def test_all_rewind_together_and_go_on(two, job):
+    upload(two, job, 1, 2, 3)
+    assert all(isinstance(error, jaxckpt.CheckpointNotFoundError) for error in two.outcomes(rewind, job, 7))
+    assert all(isinstance(error, jaxckpt.CheckpointExistsError) for error in two.outcomes(save, job, 0))
+    two.run(rewind, job, 1)
+    two.run(save, job, 2, seed=20)
+    two.run(call, job, "close")
+    assert two.run(resume, job, seed=20) == [2, 2] and two.run(call, job, "steps") == [[1, 2]] * 2
+
+
 def test_the_processes_of_one_host_share_a_folder(three, job, s3):
     a, b, _ = job.folders
     job = job.on(a, a, b)
@@ -443,7 +524,7 @@ def test_a_bucket_that_fails_while_a_local_step_is_opened_raises_on_all(two, job
 class Clock:
     """Time passes only in the pauses between uploads, and costs nothing."""
 
-    now, perf_counter = 1.0, time.perf_counter
+    now = 1.0
 
     def monotonic(self):
         return self.now

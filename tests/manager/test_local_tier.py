@@ -5,6 +5,7 @@ import logging
 import shutil
 import signal
 import threading
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,7 +18,18 @@ from jaxckpt import CheckpointExistsError, CheckpointManager, CorruptCheckpointE
 from jaxckpt.format import layout
 from jaxckpt.storage.failures import failure
 from tests.accelerator import accelerators
-from tests.manager.runs import PATIENCE, flip_a_bit, held, held_commits, intercepted, snapshot, tree, value
+from tests.manager.runs import (
+    PATIENCE,
+    fill,
+    flip_a_bit,
+    held,
+    held_commits,
+    intercepted,
+    snapshot,
+    tree,
+    value,
+)
+from tests.rig import watching
 
 
 @pytest.fixture
@@ -140,10 +152,10 @@ def test_an_overwrite_is_never_skipped(run, local):
         manager.save(2, tree(0))
         manager.wait()
         with held_commits() as arrived:
-            manager.save(1, tree(1))
+            manager.save(3, tree(3))
             assert arrived.wait(PATIENCE)
             manager.save(2, tree(2), overwrite=True)
-            manager.save(3, tree(3))
+            manager.save(4, tree(4))
             manager.steps()
     assert value(manager.load(2)) == 2
 
@@ -247,11 +259,88 @@ def test_deleting_the_latest_step_rolls_back_the_local_ones_too(run, local):
     assert CheckpointManager(run, local=kept).resume(tree(0))[1] == 2
 
 
-def test_saving_without_resume_drops_waiting_steps_with_a_warning(run, local, caplog):
-    stranded(run, local, [], [5])
+def test_saving_without_resume_uploads_the_steps_that_were_waiting(run, local):
+    stranded(run, local, [], [4, 5])
     with CheckpointManager(run, local=local) as manager:
+        with pytest.raises(CheckpointExistsError, match=r"(?s)below the latest .* 5.*rewind"):
+            manager.save(1, tree(1))
+        manager.save(6, tree(6))
+    assert manager.steps() == [4, 5, 6] and local_steps(local) == [6]
+
+
+def test_resume_writes_nothing_and_wait_uploads(run, local):
+    stranded(run, local, [1], [2])
+    before, manager = snapshot(run.parent), CheckpointManager(run, local=local)
+    assert manager.resume(tree(0))[1] == 2 and not manager.saving
+    assert (manager.metrics(2), manager.metadata(2), manager.steps()) == ({"loss": 2}, None, [1])
+    with pytest.raises(
+        jaxckpt.CheckpointNotFoundError, match=r"(?s)only in the hosts' local folders.*`wait`"
+    ):
+        manager.load(2)
+    assert snapshot(run.parent) == before
+    CheckpointManager(run, local=local).wait()
+    assert value(manager.load(2)) == 2
+
+
+def test_a_trainer_waits_for_another_jobs_uploads_and_then_saves(run, local):
+    stranded(run, local, [], [1])
+    other = threading.Thread(target=CheckpointManager(run, local=local).wait)
+    with CheckpointManager(run, local=local, options=Options(timeout=0.3)) as trainer:
+        with held_commits() as arrived:
+            other.start()
+            assert arrived.wait(PATIENCE)
+            with pytest.raises(jaxckpt.CoordinationError, match="has yet to upload step 1"):
+                trainer.save(2, tree(2))
+        other.join()
+        trainer.save(2, tree(2))
+    assert trainer.steps() == [1, 2]
+
+
+def test_a_rewind_leaves_behind_the_later_steps_that_are_only_local(run, local):
+    stranded(run, local, [1, 2], [3])
+    CheckpointManager(run).rewind(1)
+    with CheckpointManager(run, local=local) as manager:
+        assert manager.resume(tree(0))[1] == 1
+    stranded(run, local, [], [2])
+    with CheckpointManager(run, local=local) as manager:
+        assert manager.resume(tree(0))[1] == 2
+    assert manager.steps() == [1, 2] and manager.metrics(2) == {"loss": 2}
+
+
+def test_a_manager_with_local_uploads_before_it_rewinds_and_so_loses_nothing(run, local):
+    stranded(run, local, [1], [2, 3])
+    with CheckpointManager(run, local=local) as manager:
+        manager.rewind(2)
+        assert manager.resume(tree(0))[1] == 2 and manager.steps() == [1, 2] and value(manager.load(3)) == 3
+    assert CheckpointManager(run, local=local).resume(tree(0))[1] == 2
+
+
+def test_the_last_good_step_is_not_skipped(run, local):
+    with CheckpointManager(run, local=local, keep_last=1) as manager, held_commits() as arrived:
+        for step in range(1, 8):
+            manager.save(step, {"w": np.full(2, step if step <= 3 else np.nan)})
+            assert arrived.wait(PATIENCE)
+        manager.steps()
+    assert manager.steps() == [3, 7]
+
+
+def test_a_local_write_stops_as_soon_as_it_is_interrupted(run, local):
+    batches = []
+
+    def interrupt(jobs):
+        batches.append(jobs)
+        if len(batches) == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.02)
+
+    state = [np.zeros(2**14) for _ in range(400)]  # more than the limit, so that the call blocks
+    with CheckpointManager(run, local=local, options=Options(memory_limit=2**20, pack_below=0)) as manager:
+        with watching(write=interrupt), pytest.raises(KeyboardInterrupt):
+            manager.save(1, state)
+        manager.wait()
+        assert len(batches) < 50 and local_steps(local) == []
         manager.save(1, tree(1))
-    assert "Dropping step 5" in caplog.text and local_steps(local) == [1]
+    assert manager.steps() == [1]
 
 
 def large(step):
@@ -440,24 +529,24 @@ def test_wait_tries_a_failed_upload_again(run, local):
 
 def test_a_deleted_step_below_the_latest_does_not_come_back(run, local):
     with CheckpointManager(run, local=local) as manager:
-        for step in (10, 9):
+        for step in (9, 10):
             manager.save(step, tree(step))
+        manager.save(9, tree(9), overwrite=True)
         manager.delete(9)
     with CheckpointManager(run, local=local) as manager:
         assert manager.resume(tree(0))[1] == 10
     assert manager.steps() == [10]
 
 
-@pytest.mark.parametrize(("damaged", "resumed"), [(True, 50), (False, 100)])
-def test_a_local_step_below_the_latest_is_resumed_only_in_place_of_a_damaged_one(
-    run, local, damaged, resumed
-):
-    stranded(run, local, [8, 100], [50])
-    if damaged:
-        flip_a_bit(run / "100")
+def test_a_job_that_fell_back_is_resumed_from_its_local_step(run, local):
+    fill(run, [8, 100])
+    flip_a_bit(run / "100")
+    with refusing_commits(), pytest.raises(StorageError), CheckpointManager(run, local=local) as manager:
+        manager.resume(tree(0), fallback=True)
+        manager.save(50, tree(50))
     with CheckpointManager(run, local=local) as manager:
-        loaded, step = manager.resume(tree(0), fallback=True)
-    assert value(loaded) == step == resumed and manager.steps() == [8, 50, 100]
+        loaded, step = manager.resume(tree(0))
+    assert value(loaded) == step == 50 and manager.steps() == [8, 50]
 
 
 @pytest.mark.parametrize("local", ["s3://bucket/cache", True])

@@ -107,11 +107,7 @@ def resume(directory, fallback=False, mismatch_on=None):
 def test_all_fall_back_though_only_one_reads_the_damage(cluster, tmp_path):
     cluster.run(save_two, tmp_path)
     errors = cluster.outcomes(resume, tmp_path, mismatch_on=1)
-    assert [type(error).__name__ for error in errors] == [
-        "CoordinationError",
-        "MismatchError",
-        "CoordinationError",
-    ]
+    assert all(isinstance(error, jaxckpt.MismatchError) and "extra" in str(error) for error in errors)
     flip_a_bit(tmp_path / "2", "2-*")
     for error in cluster.outcomes(resume, tmp_path):
         assert isinstance(error, jaxckpt.CorruptCheckpointError)
@@ -174,7 +170,7 @@ def fail_on_process_0(path):
     with CheckpointManager(path, on_commit=None if jax.process_index() else hook) as manager:
         manager.save(1, state(1))
         manager.steps()
-        manager._hook.wait()
+        manager._background.writer.hooks.wait()
         try:
             manager.save(2, state(2))
         except (AssertionError, jaxckpt.CoordinationError) as error:

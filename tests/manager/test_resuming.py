@@ -49,22 +49,59 @@ def test_a_new_run_warns_only_if_it_returns_abstract_leaves(tmp_path, caplog):
         assert manager.resume(abstract) == (abstract, None) and "pass init=" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["step_3", "3/params", "ckpt_3", "model3.msgpack", "checkpoint_3.0"])
-def test_a_new_run_warns_of_checkpoints_that_are_numbered_in_another_way(tmp_path, caplog, name):
+def put_a_checkpoint(path):
     from flax import serialization
 
-    jaxckpt.save(tmp_path / "pretrained", tree(1))
+    if path.suffix in (".eqx", ".pt", ".ocdbt"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(b"stand-in")
+    elif path.suffix in (".msgpack", ".0"):
+        path.write_bytes(serialization.to_bytes(tree(3)))
+    elif path.suffix == ".safetensors":
+        jaxckpt.export(path, tree(3))
+    else:
+        jaxckpt.save(path, tree(3))
+
+
+@pytest.fixture
+def cluttered(tmp_path):
+    """A directory with much in it, and no step."""
+    for name in ("pretrained", "gpt2"):
+        jaxckpt.save(tmp_path / name, tree(1))
     shutil.copytree(tmp_path / "pretrained", tmp_path / "step_2.orbax-checkpoint-tmp-0")
     (tmp_path / "events.out.tfevents.1.0").write_bytes(b"\x18" + bytes(40))
-    (tmp_path / "samples_1").mkdir()
-    manager = CheckpointManager(tmp_path)
-    assert manager.resume("like") == ("like", None) and not caplog.text
-    if name in ("step_3", "3/params"):
-        jaxckpt.save(tmp_path / name, tree(3))
-    else:
-        (tmp_path / name).write_bytes(serialization.to_bytes({"w": np.ones(2)}))
-    assert manager.resume("like") == ("like", None)
-    assert f"a new run starts, though {name} in it is a checkpoint" in caplog.text
+    for name in ("samples_1", "step-9"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "image.png").write_bytes(b"\x89PNG")
+    (tmp_path / "step_12.json").write_text("{}")
+    (tmp_path / "log_7.txt").write_text("loss 1")
+    assert CheckpointManager(tmp_path).resume("like") == ("like", None)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["step_3", "step-0003", "gpt-ckpt3", "global_step3", "checkpoint_3.0", "3.msgpack", "step_3.safetensors"],
+)
+def test_a_run_goes_on_from_a_step_that_is_named_in_another_way(cluttered, name):
+    jaxckpt.save(cluttered / "step-2", tree(2))
+    put_a_checkpoint(cluttered / name)
+    with CheckpointManager(cluttered, keep_last=1) as manager:
+        state, step = manager.resume(tree(0))
+        assert (value(state), step) == (3, 3)
+        manager.save(4, tree(4))
+    assert manager.resume(tree(0))[1] == 4 and (cluttered / name).exists()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["3/params", "model3.msgpack", "policy_3", "checkpoint_3.eqx", "epoch3.pt", "step-3/manifest.ocdbt"],
+)
+def test_no_run_begins_beside_a_numbered_checkpoint_that_cannot_be_taken_for_a_step(cluttered, name):
+    put_a_checkpoint(cluttered / name)
+    with pytest.raises(jaxckpt.CheckpointError, match=name.removesuffix("/manifest.ocdbt")) as caught:
+        CheckpointManager(cluttered).resume(tree(0), fallback=True)
+    assert "damaged" not in str(caught.value)
 
 
 def test_init_must_be_a_function_even_when_it_is_not_needed(tmp_path):
@@ -102,10 +139,14 @@ def test_after_a_fallback_damaged_steps_displace_nothing_and_are_replaced(tmp_pa
     fill(tmp_path, [10, 20])
     damage(tmp_path / "20")
     with CheckpointManager(tmp_path, keep_last=2) as manager:
+        before = snapshot(tmp_path)
         manager.resume(tree(0), fallback=True)
+        manager.wait()
+        assert snapshot(tmp_path) == before
         manager.save(15, tree(15))
         manager.wait()
-        assert entries(tmp_path) == ["10", "15", "20"]
+        assert entries(tmp_path) == ["10", "15", "20", "run.jaxckpt"]
+        assert CheckpointManager(tmp_path).resume(tree(0))[1] == 15
         manager.save(20, tree(21))
         assert (manager.steps(), value(manager.load(20))) == ([15, 20], 21)
     assert len(entries(tmp_path / "20")) == 2
@@ -208,7 +249,7 @@ def test_listing_ten_thousand_steps_reads_no_file(in_memory):
 
 
 @pytest.mark.parametrize("naming", [{}, {"step_prefix": "checkpoint", "step_format_fixed_length": 4}])
-def test_a_run_begun_with_orbax_goes_on_and_keeps_its_steps(tmp_path, naming, caplog):
+def test_a_run_begun_with_orbax_goes_on_and_keeps_its_steps(tmp_path, naming):
     import orbax.checkpoint as ocp
 
     options = ocp.CheckpointManagerOptions(best_fn=lambda m: m["loss"], best_mode="min", **naming)
@@ -223,14 +264,9 @@ def test_a_run_begun_with_orbax_goes_on_and_keeps_its_steps(tmp_path, naming, ca
     with CheckpointManager(tmp_path, keep_best=1, best_by="loss") as manager:
         state, step = manager.resume({"x": jnp.zeros(4, jnp.int32)})
         assert (value(state), step, manager.metrics(2)) == (2, 2, {"loss": 0.5})
-        with pytest.raises(jaxckpt.CheckpointExistsError, match="orbax files would stay"):
-            manager.save(2, state)
-        theirs = manager.path(2)
-        for _ in range(2):  # the second replaces a step of ours
-            manager.save(2, tree(22), overwrite=True)
-        assert value(manager.load(2)) == 22
-        [warning] = [record.message for record in caplog.records if record.name == "jaxckpt"]
-        assert f"only hides the orbax checkpoint at {theirs}." in warning
+        for overwrite in (False, True):
+            with pytest.raises(jaxckpt.CheckpointExistsError, match="move these orbax files"):
+                manager.save(2, state, overwrite=overwrite)
         for step in (3, 4):
             manager.save(step, tree(step), metrics={"loss": 0.3})
         assert (manager.steps(), value(manager.load("best")), value(manager.load(2))) == ([1, 2, 4], 1, 2)
@@ -243,7 +279,7 @@ def test_a_run_begun_with_orbax_goes_on_and_keeps_its_steps(tmp_path, naming, ca
 
 @pytest.mark.parametrize("sample", ["0.5.3_mgr", "0.6.4_mgr"])
 def test_runs_of_older_orbax_releases_resume(sample):
-    manager = CheckpointManager(SAMPLES / sample, best_by="l")
+    manager = CheckpointManager(SAMPLES / sample, best_by="l", best_mode="min")
     assert (manager.resume(None)[1], manager.metrics(3), manager.best_step()) == (3, {"l": 1.0}, 3)
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import jax
@@ -14,7 +15,6 @@ import pytest
 import jaxckpt
 from jaxckpt import CheckpointExistsError, CheckpointManager, CheckpointNotFoundError, StorageError
 from jaxckpt.format import layout
-from jaxckpt.manager import directory
 from jaxckpt.storage.local import LocalStore
 from tests.manager.runs import (
     PATIENCE,
@@ -58,9 +58,11 @@ def test_the_best_never_displaces_the_latest_and_nan_is_never_best(tmp_path):
     assert (entries(tmp_path), manager.best_step()) == (["2", "4"], 2)
 
 
-def test_a_save_to_an_earlier_step_is_made_and_survives_its_own_retention(tmp_path):
-    manager = fill(tmp_path, [10, 20, 5], keep_last=1)
-    assert (manager.steps(), value(manager.load(5)), manager.latest_step()) == ([5, 20], 5, 20)
+def test_an_overwrite_of_an_earlier_step_survives_its_own_retention(tmp_path):
+    fill(tmp_path, [5, 10, 20])
+    with CheckpointManager(tmp_path, keep_last=1) as manager:
+        manager.save(5, tree(6), overwrite=True)
+    assert (manager.steps(), value(manager.load(5)), manager.latest_step()) == ([5, 20], 6, 20)
 
 
 def test_an_existing_step_raises_at_once_unless_overwritten(anywhere):
@@ -157,12 +159,12 @@ def test_a_commit_that_may_not_last_displaces_nothing(tmp_path, monkeypatch):
         return True
 
     monkeypatch.setattr(LocalStore, "publish", unsynced)
+    fill(tmp_path, [1, 5])
     with CheckpointManager(tmp_path, keep_last=1) as manager:
-        manager.save(5, tree(5))
         manager.save(9, tree(9))
         with pytest.raises(StorageError):
             manager.wait()
-        manager.save(1, tree(1))
+        manager.save(1, tree(1), overwrite=True)
         assert manager.steps() == [1, 5, 9]
 
 
@@ -261,29 +263,78 @@ def test_a_step_with_damaged_metrics_is_kept(tmp_path):
 
 
 def test_a_missing_metric_warns_once_and_is_never_best(tmp_path, caplog):
-    manager = fill(tmp_path, {1: 0.1, 2: 0.5}, keep_best=1, best_by="accuracy")
-    assert (manager.steps(), manager.best_step()) == ([2], None)
+    manager = fill(tmp_path, {1: 0.1, 2: 0.5}, keep_best=1, best_by="accuracy", best_mode="max")
+    assert (manager.steps(), manager.best_step()) == ([1, 2], None)
     assert caplog.text.count("best_by is 'accuracy'") == 1
     with pytest.raises(CheckpointNotFoundError, match="None has the metric"):
         manager.load("best")
 
 
+def test_keep_best_keeps_the_steps_that_an_evaluator_has_yet_to_score(anywhere):
+    evaluator = CheckpointManager(anywhere)
+    with CheckpointManager(anywhere, keep_best=1, best_by="val_loss") as trainer:
+        for step in range(1, 5):
+            trainer.save(step, tree(step), metrics={"loss": 1})
+        assert trainer.steps() == [1, 2, 3, 4]
+        for step, loss in ((1, 0.5), (2, 0.1), (3, math.nan)):
+            evaluator.set_metrics(step, {"val_loss": loss})
+        trainer.save(5, tree(5))
+        assert trainer.steps() == [2, 4, 5]
+        trainer.save(6, tree(6), metrics={"val_loss": 1})  # so no evaluator is waited for
+        trainer.save(7, tree(7))
+        trainer.save(8, tree(8))
+        assert trainer.steps() == [2, 8]
+
+
+@pytest.mark.parametrize("name", ["accuracy", "reward", "perplexity"])
+def test_best_mode_is_needed_unless_the_name_says_that_low_is_good(name):
+    with pytest.raises(ValueError, match=f"{name}.*best_mode"):
+        CheckpointManager("unused", best_by=name)
+    for clear in ("val/Loss", "word_error_rate"):
+        CheckpointManager("unused", best_by=clear)
+
+
+@pytest.mark.parametrize("anywhere", ["disk", "s3"], indirect=True)  # GCS's emulator has no atomic writes
+def test_programs_that_set_different_metrics_at_once_lose_none(anywhere):
+    fill(anywhere, {1: 0.5})
+
+    def evaluate(name):
+        for n in range(8):
+            CheckpointManager(anywhere).set_metrics(1, {f"{name}{n}": n})
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(evaluate, "abc"))
+    wanted = {f"{name}{n}": n for name in "abc" for n in range(8)}
+    assert CheckpointManager(anywhere).metrics(1) == {"loss": 0.5, **wanted}
+
+
+def test_metrics_that_could_not_be_read_back_are_refused_at_the_call(tmp_path):
+    half = [{f"{'m' * 1000}{half}{n}": 0.5 for n in range(10_000)} for half in "ab"]
+    with CheckpointManager(tmp_path) as manager:
+        with pytest.raises(ValueError, match=r"the limit is 16\.0 MiB"):
+            manager.save(1, tree(1), metrics=half[0] | half[1])
+        manager.save(1, tree(1), metrics=half[0])
+        with pytest.raises(ValueError, match=r"the limit is 16\.0 MiB"):
+            manager.set_metrics(1, half[1])
+        assert manager.metrics(1) == half[0]
+
+
 def test_the_first_save_sweeps_what_crashes_left_and_nothing_else(tmp_path):
-    fill(tmp_path, {1: 1.0, 2: 2.0, 3: 3.0, 4: 4.0})
+    fill(tmp_path, {0: 0.0, 1: 1.0, 2: 2.0, 3: 3.0})
     for step in "23":  # as a crash leaves a save, or a deletion
-        (tmp_path / step / layout.MANIFEST).rename(tmp_path / step / directory.UNFINISHED)
-    (tmp_path / "4" / layout.MANIFEST).unlink()
+        (tmp_path / step / layout.MANIFEST).rename(tmp_path / step / layout.UNFINISHED)
+    (tmp_path / "0" / layout.MANIFEST).unlink()
     dead = layout.new_attempt()
     (tmp_path / "1" / layout.data_folder(dead)).mkdir()
     (tmp_path / "1" / layout.metrics_file(dead)).write_text('{"loss": 99}')
     (tmp_path / "2/notes.txt").write_text("mine")
-    lost = snapshot(tmp_path / "4")
+    lost = snapshot(tmp_path / "0")
     assert CheckpointManager(tmp_path).metrics(1) == {"loss": 1.0}
 
     manager = fill(tmp_path, {3: 0.5})
     assert (manager.steps(), value(manager.load(3)), manager.metrics(3)) == ([1, 3], 3, {"loss": 0.5})
     assert [len(entries(tmp_path / step)) for step in "123"] == [3, 1, 3]
-    assert snapshot(tmp_path / "4") == lost
+    assert snapshot(tmp_path / "0") == lost
 
 
 def test_the_sweep_spares_another_save_of_this_process(tmp_path):
@@ -380,3 +431,27 @@ def test_a_manager_works_off_the_main_thread(tmp_path):
     thread.start()
     thread.join()
     assert entries(tmp_path) == ["2"]
+
+
+def test_what_a_trainer_that_owns_the_loop_asks(tmp_path, own_handler):
+    with CheckpointManager(tmp_path, save_every=100) as manager:
+        with held_commits():
+            assert not manager.saving and manager.save(100, tree(1), metadata={"epoch": 2}) and manager.saving
+        assert manager.metadata(100) == {"epoch": 2} and not manager.saving
+        assert not manager.should_save(101) and not manager.preemption_requested
+        signal.raise_signal(signal.SIGTERM)
+        assert manager.preemption_requested and not manager.preempted
+        assert manager.save(101, tree(2)) and manager.preempted and manager.preemption_requested
+        assert manager.metadata(101) is None
+    with pytest.raises(CheckpointNotFoundError, match="no step 7"):
+        manager.metadata(7)
+
+
+def test_watch_can_skip_to_the_newest_step(tmp_path):
+    fill(tmp_path, [1, 2, 3])
+    seen = []
+    for step in CheckpointManager(tmp_path).watch(0, latest=True):
+        seen.append(step)
+        if step == 3:
+            fill(tmp_path, [4, 5])
+    assert seen == [3, 5]

@@ -11,9 +11,8 @@ import jaxckpt
 from jaxckpt import CheckpointManager, Options, StorageError
 from jaxckpt.format import layout
 from jaxckpt.format.chunks import crc32c
-from jaxckpt.manager.directory import UNFINISHED, UNFINISHED_STAGED
+from jaxckpt.format.layout import UNFINISHED
 from jaxckpt.reporting import events
-from jaxckpt.saving.pending import PathLock
 from jaxckpt.storage import commit
 from jaxckpt.storage.locate import open_store
 from tests.manager.runs import entries, failing_commits, fill, snapshot, tree, value
@@ -79,7 +78,7 @@ def test_a_step_with_a_file_missing_replaces_no_other(anywhere, lost, caplog):
 def test_what_release_1_left_is_swept(anywhere):
     store, attempt = open_store(anywhere, Options()), layout.new_attempt()
     for name in (
-        UNFINISHED_STAGED,
+        f"{UNFINISHED}.tmp",
         layout.metrics_file(attempt),
         layout.root_group(attempt),
         layout.staged_manifest(attempt),
@@ -118,20 +117,6 @@ def test_a_commit_that_arrives_after_its_step_came_and_went_is_taken_back(s3):
     with pytest.raises(jaxckpt.CoordinationError, match="Another writer"):
         late.wait()
     assert store.list() == []
-
-
-def test_saving_below_the_latest_step_warns_once(tmp_path, caplog):
-    fill(tmp_path, [10, 20])
-    assert not caplog.text
-    fill(tmp_path, [11, 12])
-    [record] = caplog.records
-    assert "step 11 below" in record.message and "take 20" in record.message and "`delete`" in record.message
-    caplog.clear()
-    with CheckpointManager(tmp_path) as manager:
-        manager.save(21, tree(21))
-        manager.delete(21), manager.delete(20)
-        manager.save(13, tree(13))
-    assert not caplog.text
 
 
 def test_saving_outside_a_with_block_says_once_that_sigterm_is_not_answered(tmp_path, caplog):
@@ -187,7 +172,7 @@ def test_a_save_whose_mark_was_swept_before_it_began_still_writes_under_one(tmp_
 
     found, claim = [], commit.claim
     monkeypatch.setattr(commit, "claim", swept_first)
-    monkeypatch.setattr("jaxckpt.manager.retention.PathLock", lambda url: PathLock(f"{url} elsewhere"))
+    monkeypatch.setattr("jaxckpt.saving.pending.is_writing", lambda url: False)
     with events.listening(resume_meanwhile):
         fill(tmp_path, [3])
     assert found == [2]

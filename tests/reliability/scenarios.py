@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jaxckpt
 from jaxckpt.format import layout
-from jaxckpt.manager.directory import UNFINISHED
+from jaxckpt.format.layout import UNFINISHED
 from tests.reliability import checker
 from tests.reliability.checker import state
 from tests.reliability.victim import note

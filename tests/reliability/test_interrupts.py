@@ -17,7 +17,7 @@ from tests.reliability.scenarios import OVERWRITE, PLACE, RETENTION
 from tests.reliability.victim import Action, Fault, Op, release, wait_for_stall
 
 PACKAGE = os.path.dirname(jaxckpt.__file__)
-HOLD_THINGS = ("api.py", "attempt.py", "pending.py", "staging.py", "streaming.py")
+HOLD_THINGS = ("api.py", "save.py", "background.py", "pending.py", "staging.py", "streaming.py")
 
 
 def save(path, settings):
@@ -47,7 +47,9 @@ def assert_nothing_is_held():
     for thread in threading.enumerate():
         if thread.name == "jaxckpt save" and thread.is_alive():
             thread.join()
-    assert not pending.shared.lines, "later saves to this path would wait for ever"
+    assert not any(serial.pending for serial in pending.shared.serials), (
+        "later saves to this path would wait for ever"
+    )
     assert (pending.shared.snapshots.used, pending.shared.windows.used) == (0, 0)
     assert gc.isenabled()
 

@@ -14,7 +14,7 @@ import pytest
 import jaxckpt
 from jaxckpt.cli import clean
 from jaxckpt.format import layout
-from jaxckpt.manager.directory import UNFINISHED
+from jaxckpt.format.layout import UNFINISHED
 from jaxckpt.storage.locate import open_store
 from tests.reliability import checker
 from tests.reliability.checker import contents, counts, options, rebuild, some

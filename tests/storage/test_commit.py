@@ -9,12 +9,23 @@ import pytest
 from jaxckpt.errors import CheckpointExistsError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.format.chunks import table_of
+from jaxckpt.format.layout import UNFINISHED
 from jaxckpt.format.manifest import Manifest, attempt_of, encode_manifest
 from jaxckpt.format.nodes import Value
 from jaxckpt.manager.changes import delete_by_hand
-from jaxckpt.manager.directory import UNFINISHED, attempts_in, look
+from jaxckpt.manager.directory import look
 from jaxckpt.options import Options
-from jaxckpt.storage.commit import OtherWriterError, claim, commit, discard, swap, unused, update, withdraw
+from jaxckpt.storage.commit import (
+    OtherWriterError,
+    attempts_in,
+    claim,
+    commit,
+    discard,
+    swap,
+    unused,
+    update,
+    withdraw,
+)
 from jaxckpt.storage.locate import open_store
 from tests.storage.backends import files_of, open_backend, put
 

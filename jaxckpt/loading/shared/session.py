@@ -24,7 +24,7 @@ from jaxckpt.loading.shared.routes import Need, Routes, as_box, rounds, route
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup, join
 from jaxckpt.processes.service import pack
-from jaxckpt.reporting.events import Event, Operation
+from jaxckpt.reporting.events import Operation
 from jaxckpt.runtime import memory
 from jaxckpt.sources.base import ReplacedError, Source
 
@@ -192,10 +192,9 @@ class Sharing:
                 self._group.fail(error)
             raise
 
-    def follow(self, event: Event) -> None:
-        if event.name == "progress":
-            with self._contact(Exception):
-                self._group.check()
+    def check(self) -> None:
+        with self._contact(Exception):
+            self._group.check()
 
 
 @contextlib.contextmanager
@@ -204,12 +203,12 @@ def shared_load(options: Options, operation: Operation) -> Iterator[Sharing]:
     with contextlib.closing(join(options, "load")) as group:
         sharing = Sharing(group, operation)
         group.moved = lambda: operation.moved
-        operation.listeners.append(sharing.follow)
+        operation.checks.append(sharing.check)
         try:
             with sharing.step():
                 yield sharing
         finally:
-            operation.listeners.remove(sharing.follow)
+            operation.checks.remove(sharing.check)
 
 
 def _report(error: BaseException, process: int | None) -> _Report:

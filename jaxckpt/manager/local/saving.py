@@ -1,121 +1,128 @@
-"""Saves a step to the local tier: each process writes its portion to its own host."""
+"""Writes a step to the hosts' local folders, with a second copy of each chunk that a second host holds.
+
+The chunks fall into numbered portions. Portion p, for each process p, has those that only it holds. Each
+later one has those that one process is to upload, and one other stores too. Both write the same files.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import errno
-import logging
-import time
+import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from jaxckpt.errors import StorageError
+import numpy as np
+
+from jaxckpt.format.nodes import own_parts
 from jaxckpt.manager.local import folders
 from jaxckpt.manager.local.folders import Folder, Saved
-from jaxckpt.manager.local.steps import LocalStep
-from jaxckpt.manager.local.uploads import Admission, Uploads
-from jaxckpt.manager.step_save import name_step
-from jaxckpt.processes.group import ProcessGroup
-from jaxckpt.reporting.events import Event, Operation
+from jaxckpt.plan.writes import Grid, Ints, Share, assign
 from jaxckpt.reporting.text import size_text
-from jaxckpt.saving.attempt import Attempt
-from jaxckpt.saving.payload import TreePayload
+from jaxckpt.saving.attempt import Output
+from jaxckpt.saving.plan import SavePlan
+from jaxckpt.saving.portion import write_portions
+from jaxckpt.saving.save import Save
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.failures import failure
 
-_log = logging.getLogger("jaxckpt")
-_SMALL_FILES = 2**20  # bytes that a portion needs besides its arrays'
+_SMALL_FILES = 2**20  # bytes that a folder needs besides its arrays'
 
 
-class LocalAttempt(Attempt):
-    """Nothing commits here. The attempt ends when every process has written its portion, or failed to.
+class Begun(NamedTuple):
+    """What process 0 tells the others before they write."""
 
-    If any failed, it goes on until the step's upload has ended, which takes the rest from the snapshot.
-    """
+    attempt: str
+    largest_pack: int  # the least of any process, so that both copies of a portion have the same packs
+    metrics: Mapping[str, float]
+    has_files: bool
 
-    def __init__(
-        self,
-        uploads: Uploads,
-        number: int,
-        metrics: Mapping[str, float],
-        may_exist: bool,
-        store: Store,
-        payload: TreePayload,
-        group: ProcessGroup,
-        overwrite: bool,
-        operation: Operation,
-    ) -> None:
-        super().__init__(uploads.run, payload, group, overwrite, operation)
-        self._uploads, self._tree, self._url = uploads, payload, store.url
-        self._step = LocalStep(number, "", metrics, overwrite, may_exist)
-        if operation.called:
-            self._step.began = operation.called
-        operation.url = uploads.run.url
-        operation.listeners.append(self._follow)
 
-    def abandon(self, error: BaseException) -> None:
-        try:
-            removable = not self._closing and self.group.fail(error)
-            self._threads.close()
-            if removable and self._step.folders:
-                self._uploads.withdraw(self._step)
-        finally:
-            self._close()
+class _Placement(NamedTuple):
+    """For the arrays that the processes share."""
 
-    def _run(self) -> int:
-        group, step, enter = self.group, self._step, self.operation.emit
-        enter("queue")
-        self.lock.acquire(group.poll)
-        enter("compare")
-        if group.count > 1:
-            self._tree.compare(group, self._url, self.overwrite)
-        enter("begin")
-        step.attempt = group.agree(None, lambda _: self._tree.new_attempt())
-        folder = Folder(step.number, step.attempt, group.index)
-        step.folders = [folder]
-        self._uploads.offer(step)
-        try:
-            self._write(folder)
-        except StorageError as error:
-            if error.file in [file.where for file in self._tree.plan.side_files.values()]:
-                raise  # the user's own file is at fault
-            _log.warning(
-                "Step %d goes straight to %s, since the local folder failed. %s",
-                step.number, self._url, error.problem,
-            )  # fmt: skip
-            step.unwritten = self._tree
-        self._threads.close()
-        enter("gather")
-        decision = Admission(*group.agree(step.unwritten is None, self._decide))
-        self._closing = True  # the queue has the step now
-        group.close()
-        if not decision.whole:
-            enter("dropped")  # the upload has the log line and the stall warnings
-        self._uploads.admit(step, decision)
-        step.unwritten = None
-        return sum([array.info.nbytes for array in self._tree.plan.arrays])
+    stored: Sequence[Share]  # all that this process writes
+    portions: Mapping[int, Sequence[Share]]  # the same by portion, with its own first
+    backups: Sequence[int]  # those of them that another process is to upload
+    filled: Sequence[int]  # the portions of all processes that have chunks
 
-    def _write(self, folder: Folder) -> None:
-        step, tree, enter = self._step, self._tree, self.operation.emit
-        store = self.store = self._uploads.run.child(folder.name)
-        free = self._uploads.run.free_space()
-        if free is not None and not tree.options.compression and free < tree.nbytes + _SMALL_FILES:
-            cause = f"It has {size_text(free)} free, and needs {size_text(tree.nbytes)}"
-            raise failure(store.url, "write", cause, "", errno.ENOSPC)
-        enter("write")
-        keys, _ = tree.write(store, self._start_queue(), folder.attempt, self.operation)
-        enter("sync")
-        if keys:  # otherwise the folder does not exist yet
-            store.sync(keys)
-        assert tree.portion is not None
-        saved = Saved(folder, tree.portion, step.metrics, step.overwrite)
-        folders.write(self._uploads.run, saved)
-        step.held, step.first = [saved], tree.portion
 
-    def _decide(self, written: Sequence[bool]) -> Admission:
-        self.group.seal()
-        return self._uploads.decide(self._step, all(written))
+def with_replicas(plan: SavePlan) -> SavePlan:
+    """The plan of all that this process stores locally, for the snapshot."""
+    if plan.process_count == 1:
+        return plan
+    return dataclasses.replace(plan, shares=[*_place(plan).stored, *plan.shares[plan.shared :]])
 
-    def _follow(self, event: Event) -> None:
-        if event.name == "returned":
-            self._step.blocked = time.perf_counter() - self._step.began
-        elif event.name == "ended" and event.detail is not None:
-            name_step(event.detail, self._step.number)
+
+def write_locally(save: Save, run: Store, folder: Folder, begun: Begun, overwrite: bool) -> Saved:
+    """`save.plan` is one `with_replicas`."""
+    plan, store, free = save.plan, run.child(folder.name), run.free_space()
+    if free is not None and not save.options.compression and free < plan.nbytes + _SMALL_FILES:
+        cause = f"It has {size_text(free)} free, and needs {size_text(plan.nbytes)}"
+        raise failure(store.url, "write", cause, "", errno.ENOSPC)
+    backups: Sequence[int] = ()
+    plans, needed = [plan], {0}
+    if plan.process_count > 1:
+        _, portions, backups, filled = _place(plan)
+        plans = [_plan_of(plan, number, shares, begun.largest_pack) for number, shares in portions.items()]
+        needed = {*filled, *[0] * begun.has_files, *range(plan.process_count * bool(own_parts(plan.root)))}
+    save.operation.emit("write")
+    with contextlib.closing(Output(store, folder.attempt, save.operation)) as output:
+        # Without a whole snapshot, a failure here would need the caller's arrays again.
+        own, *replicas = write_portions(output, plans, save.staging, release=lambda: None)
+        output.sync()
+    chunks = {replica.process: replica.chunks for replica in replicas}
+    saved = Saved(folder, own, begun.metrics, overwrite, chunks, backups, sorted(needed))
+    folders.write(run, saved)
+    return saved
+
+
+def _plan_of(plan: SavePlan, number: int, shares: Sequence[Share], largest_pack: int) -> SavePlan:
+    if number == plan.process:
+        return dataclasses.replace(
+            plan, shares=[*shares, *plan.shares[plan.shared :]], largest_pack=largest_pack
+        )
+    arrays = plan.arrays[: plan.shared]
+    return dataclasses.replace(plan, arrays=arrays, shares=shares, process=number, largest_pack=largest_pack)
+
+
+def _place(plan: SavePlan) -> _Placement:
+    grids = tuple([array.grid for array in plan.arrays[: plan.shared]])
+    return _placement(grids, plan.process, plan.process_count)
+
+
+@functools.lru_cache(maxsize=2)  # a run saves the same grids again and again
+def _placement(grids: tuple[Grid, ...], process: int, count: int) -> _Placement:
+    opposite = functools.cache(functools.partial(_opposites, count=count))
+    # For each chunk: its writer alone, or a larger number for its writer and the other that stores it.
+    pairs = [
+        np.where((other := opposite(grid)[grid.turns[1], writers]) == writers, 0, (other + 1) * count)
+        + writers
+        for grid, writers in zip(grids, assign(grids, count))
+    ]
+    used = np.unique(np.concatenate([np.empty(0, np.intp), *pairs])).tolist()
+    number = {pair: count + n for n, pair in enumerate(pair for pair in used if pair >= count)}
+    mine = [process, *[pair for pair in number if process in (pair % count, pair // count - 1)]]
+    share = functools.cache(Share)
+
+    def shares(wanted: Sequence[int]) -> list[Share]:
+        chosen = np.zeros(count * (count + 1), bool)
+        chosen[wanted] = True
+        return [share(grid, tuple(np.flatnonzero(chosen[each]).tolist())) for grid, each in zip(grids, pairs)]
+
+    return _Placement(
+        shares(mine),
+        {number.get(pair, pair): shares([pair]) for pair in mine},
+        [number[pair] for pair in mine if pair % count != process],
+        [number.get(pair, pair) for pair in used],
+    )
+
+
+def _opposites(grid: Grid, count: int) -> Ints:
+    """For each of the grid's sets of holders and each process in it, the one halfway round the set."""
+    table = np.zeros((len(grid.turns[0]), count), np.intp)
+    for row, padded in zip(table, grid.turns[0]):
+        holders = np.unique(padded)
+        row[holders] = np.roll(holders, len(holders) // 2)
+    return table

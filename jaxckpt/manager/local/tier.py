@@ -2,157 +2,204 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import logging
 import os
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxckpt.errors import CorruptCheckpointError, StorageError
-from jaxckpt.manager import directory, resuming
+from jaxckpt.format import layout
+from jaxckpt.manager import record
 from jaxckpt.manager.local import folders
-from jaxckpt.manager.local.loading import open_local
-from jaxckpt.manager.local.run_file import begin_run, find_run
-from jaxckpt.manager.local.saving import LocalAttempt
-from jaxckpt.manager.local.steps import LocalStep
-from jaxckpt.manager.local.survey import Found, on_this_host, survey
-from jaxckpt.manager.local.uploads import Uploads
-from jaxckpt.manager.resuming import Resumed
-from jaxckpt.manager.retention import Retention
+from jaxckpt.manager.local.folders import Folder, LocalStep
+from jaxckpt.manager.local.reading import open_local
+from jaxckpt.manager.local.saving import Begun, with_replicas, write_locally
+from jaxckpt.manager.local.survey import Found, survey
+from jaxckpt.manager.local.uploads import Admission, Uploads
+from jaxckpt.manager.resuming import Load, Local
+from jaxckpt.manager.steps import StepWriter
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup, together
-from jaxckpt.reporting.text import printable
-from jaxckpt.saving.api import MakeAttempt
-from jaxckpt.sources.base import Source
-from jaxckpt.storage.locate import open_store
-from jaxckpt.tree import stateful
+from jaxckpt.saving.merge import nonfinite_count
+from jaxckpt.saving.save import Save
+from jaxckpt.storage import commit
+from jaxckpt.storage.base import Store
 
 _log = logging.getLogger("jaxckpt")
-Load = Callable[[str, Source | None], Any]  # from the name of a step's folder, and the step if it is open
 
 
 class LocalTier:
-    def __init__(self, local: str | os.PathLike[str], retention: Retention, options: Options) -> None:
-        is_url = "://" in str(local) and not str(local).startswith("file://")
-        if is_url or not isinstance(local, str | os.PathLike):
-            raise ValueError(
-                f"local must be a folder on this host, such as a RAM disk, not {printable(str(local))}."
-            )
-        self._root = open_store(local, options)
-        self._retention, self._store, self._options = retention, retention.store, options
+    def __init__(self, root: Store, writer: StepWriter, options: Options) -> None:
+        self._root, self._writer, self._store, self._options = root, writer, writer.store, options
         self.uploads: Uploads | None = None  # once the run is known
-        self._swept = self._resumed = False
+        # The step that `resume` took, if that has yet to be uploaded, with its metadata and metrics.
+        self.resumed: dict[int, tuple[Any, Mapping[str, float]]] = {}
+        self.left_waiting = False  # `resume` saw steps that have yet to be uploaded
+        self._trains = False  # it has taken over in order to save
+        self._surveyed = False  # so lost steps have had their warning
+        self._damaged: set[str] = set()
+        self._lock: folders.Lock | None = None
 
-    def attempts(self, number: int, metrics: Mapping[str, float], may_exist: bool) -> MakeAttempt:
-        """Before a save, on every process. It waits while too many steps have yet to be uploaded."""
-        if not self._swept:
-            with together(self._options) as group:
-                self._open(group, create=True)
-                self._sweep(group)
+    def prepare(self, save: Save) -> Callable[[], None]:
+        """Before the snapshot. The result puts `save` back as it was, for writing it to the directory."""
         assert self.uploads is not None
-        self.uploads.make_room()
-        return functools.partial(LocalAttempt, self.uploads, number, metrics, may_exist)
+        plan, operation = save.plan, save.operation
+        save.plan, save.staging.keep, operation.url = with_replicas(plan), True, self.uploads.run.url
 
-    def resume(self, load: Load, fallback: bool, options: Options, group: ProcessGroup) -> Resumed:
-        """The newest step that is whole in the local folders, the directory, or both together."""
-        store = self._store
-        if not self._open(group, create=False):
-            return resuming.resume(store, lambda name: load(name, None), fallback, group)
-        uploads = self.uploads
+        def restore() -> None:
+            save.plan, operation.url, operation.total, operation.done = plan, save.store.url, plan.nbytes, 0
+
+        return restore
+
+    def write(self, save: Save, number: int, overwrite: bool, metrics: Mapping[str, float]) -> bool:
+        """Write a step here and queue its upload. False if any process could not, once no upload is left."""
+        uploads, group, plan = self.uploads, save.group, save.plan
         assert uploads is not None
-        steps, existing, top, busy = survey(store, uploads.run, group)
 
-        def load_local(found: Found, step: LocalStep, name: str) -> Any:
-            _log.info(
-                "Reading step %d from the hosts' local folders, here %s",
-                found.number,
-                uploads.run.url,
-            )
-            tree = load(name, open_local(store.child(name), uploads.run, found, step, options, group))
-            if not found.committed:
-                _check_side_files(step, uploads)
+        def begin(packs: Sequence[int]) -> Begun:
+            return Begun(layout.new_attempt(), min(packs), metrics, bool(plan.side_files))
+
+        def decide(found: Sequence[Any]) -> Admission:
+            if None in found:
+                return uploads.decide(step, None)
+            group.seal()
+            return uploads.decide(step, nonfinite_count(plan.shared, found))
+
+        save.operation.emit("begin")
+        begun = Begun(*group.agree(plan.largest_pack, begin))
+        folder = Folder(number, begun.attempt, group.index)
+        uploads.offer(step := LocalStep(number, begun.attempt, metrics, overwrite, [folder]))
+        try:
+            nonfinite = None
+            if saved := self._written(save, folder, begun, overwrite):
+                blocked = save.blocked or time.perf_counter() - save.began
+                uploads.offer(step := saved.as_step(save.began, blocked))
+                nonfinite = [array for _, portion in step.held for array in portion.chunks["nonfinite"]]
+            save.operation.emit("gather")
+            decision = Admission(*group.agree(nonfinite, decide))
+        except BaseException as error:
+            if group.fail(error):
+                uploads.withdraw(step)
+            raise
+        uploads.admit(step, decision)
+        if decision.whole:
+            save.operation.committed = sum([array.info.nbytes for array in plan.arrays])
+        else:
+            uploads.finish(restart=False)  # or the steps that are waiting would count as overtaken
+        return decision.whole
+
+    def take_over(self, *, to_save: bool) -> list[int]:
+        """On every process: upload what an earlier job left, unless another job is at work on these hosts.
+
+        Only a manager that is going `to_save` removes the rest, and it waits for another job's uploads.
+        Returns the steps that were waiting.
+        """
+        if self._trains:
+            return []
+        deadline = time.monotonic() + self._options.timeout
+        with together(self._options) as group:
+            if not (uploads := self._open(group, create=to_save)):
+                return []
+            uploads.wait()
+            self.let_go()
+            while True:
+                busy = group.agree(folders.is_locked(uploads.run), any)
+                found, here = survey(self._store, uploads.run, group, warn=not (busy or self._surveyed))
+                steps = [step for at, step in found if at.attempt not in self._damaged]
+                waiting = [step for at, step in found if step in steps and not at.committed]
+                if not (busy and waiting and to_save):
+                    break
+                time.sleep(min(1, self._options.timeout / 10))
+                if group.agree(None, lambda _: time.monotonic() > deadline):
+                    raise commit.other_writer(uploads.run, f"has yet to upload step {waiting[-1].number}")
+            self._lock = folders.Lock(uploads.run, create=to_save)
+            # All have listed before any saves, since the processes of one host may share the folder.
+            group.agree(None, lambda _: None)
+        if not busy:
+            kept = {step.attempt for step in [*waiting, *steps[-1:]]}
+            folders.remove(uploads.run, [folder for folder in here if to_save and folder.attempt not in kept])
+            uploads.adopt(waiting, steps[-1] if steps else None)
+            self.resumed = {}
+        self._trains, self.left_waiting = to_save, False
+        return [step.number for step in waiting]
+
+    def let_go(self, *, even_if_training: bool = True) -> None:
+        """Let another job upload from the local folders."""
+        if self._lock and (even_if_training or not self._trains):
+            self._lock.release()
+            self._lock, self._trains = None, False
+
+    def for_resume(self, load: Load, options: Options) -> Local | None:
+        """On every process: the steps that the hosts' folders hold. It writes nothing."""
+        with together(options) as group:
+            if not (uploads := self._open(group, create=False)):
+                return None
+            found, _ = survey(self._store, uploads.run, group, warn=True)
+        self._surveyed, self.resumed = True, {}
+        waiting = {at.number: (at, step) for at, step in found if not at.committed}
+        committed = {str(at.number): (at, step) for at, step in found if at.committed}
+        self.left_waiting = bool(waiting) and not self._trains
+
+        def read(at: Found, step: LocalStep, group: ProcessGroup) -> Any:
+            _log.info("Reading step %d from the hosts' local folders, here %s", at.number, uploads.run.url)
+            name = str(at.number)
+            source, metrics = open_local(self._store.child(name), uploads.run, at, step, options, group)
+            tree = load(name, source)
+            if source and not at.committed:
+                _check_side_files(step, uploads.run)
+                self.resumed = {at.number: (source.metadata, metrics)}
             return tree
 
-        def load_committed(name: str) -> Any:
-            pairs = [(f, step) for f, step in steps if f.committed and str(f.number) == name]
-            return load_local(*pairs[0], name) if pairs else load(name, None)
+        def load_committed(group: ProcessGroup, name: str) -> Any:
+            return read(*committed[name], group) if name in committed else load(name, None)
 
-        waiting = [(found, step) for found, step in steps if not found.committed]
+        def pass_over(number: int) -> None:
+            self._damaged.add(waiting[number][0].attempt)
+            self.resumed = {}
 
-        def newest_waiting(least: int) -> Resumed | None:
-            """Those that turn out to be damaged leave `waiting`."""
-            for found, step in sorted(waiting, key=lambda pair: pair[0][:2], reverse=True):
-                if (number := found.number) < least:
-                    break
-                with stateful.deferred() as changes:
-                    read = functools.partial(load_local, found, step)
-                    tree, why = resuming.load_everywhere(store, number, str(number), read, group)
-                if why is None:
-                    stateful.apply(changes)
-                    return Resumed(tree, number, existing, ())
-                _log.warning(
-                    "Step %d never reached %s, and its local files are damaged. %s",
-                    number, store.url, why,
-                )  # fmt: skip
-                waiting.remove((found, step))
+        return Local(
+            list(waiting), lambda group, name: read(*waiting[int(name)], group), load_committed, pass_over
+        )
+
+    def _written(self, save: Save, folder: Folder, begun: Begun, overwrite: bool) -> folders.Saved | None:
+        assert self.uploads is not None
+        try:
+            return write_locally(save, self.uploads.run, folder, begun, overwrite)
+        except StorageError as error:
+            if error.file in [file.where for file in save.plan.side_files.values()]:
+                raise  # the user's own file is at fault
+            _log.warning(
+                "Step %d goes straight to %s, since the local folder failed. %s",
+                folder.step, save.store.url, error.problem,
+            )  # fmt: skip
             return None
 
-        resumed = newest_waiting(top)
-        while resumed is None:
-            resumed = resuming.resume(store, load_committed, fallback, group)
-            if (number := resumed.step) is not None and any(found.number >= number for found, _ in waiting):
-                # It fell back past a local step, which an earlier job saved after it had fallen back too.
-                damaged, resumed = resumed.damaged, None  # which frees the tree
-                resumed = (local := newest_waiting(number)) and local._replace(damaged=damaged)
-        usable = [(found, step) for found, step in steps if found.committed or (found, step) in waiting]
-        kept = [step for found, step in usable if found.number == resumed.step]
-        # Jobs on different hosts may each have left an attempt of one step. The last is the one that counts.
-        last = {step.number: step for _, step in waiting}
-        top = -1 if resumed.step is None else resumed.step
-        earlier = [step for _, step in waiting if step is last[step.number] and step.number <= top]
-        uploads.adopt(kept[-1] if kept else None, earlier, start=not busy)
-        self._swept, self._resumed = False, True
-        return resumed._replace(existing=[*resumed.existing, *[step.number for step in earlier]])
-
-    def _open(self, group: ProcessGroup, *, create: bool) -> bool:
-        """Find the run's folder. False if it has none."""
+    def _open(self, group: ProcessGroup, *, create: bool) -> Uploads | None:
+        """Find the run's folder. None if no manager with `local` has saved to the directory."""
 
         def find(_: object) -> tuple[str, str] | None:
-            run = begin_run(self._store) if create else find_run(self._store)
-            return run and (run.folder, os.urandom(8).hex())
+            run = record.read(self._store).id
+            if create and not run:
+                new = os.urandom(8).hex()
+                run = record.update(self._store, lambda old: dataclasses.replace(old, id=old.id or new)).id
+            return (folders.run_folder(run, self._store.url), os.urandom(8).hex()) if run else None
 
         if (agreed := group.agree(None, find)) is None:
-            return False
-        folder, channel = agreed
-        run = self._root.child(folder)
+            return None
+        run = self._root.child(agreed[0])
         if self.uploads is None or self.uploads.run.url != run.url:
-            self.uploads = Uploads(self._retention, run, f"upload-{channel}", self._options)
-        return True
-
-    def _sweep(self, group: ProcessGroup) -> None:
-        """Remove what earlier jobs of this run left, except the steps that `resume` took on."""
-        uploads = self.uploads
-        assert uploads is not None
-        here = on_this_host(uploads.run)
-        stale = [folder for folder in here if not uploads.holds(folder.attempt)]
-        if not (self._resumed or group.index) and (finished := [f.step for f in stale if here[f]]):
-            latest = next(directory.newest_first(self._store, directory.entries(self._store)), None)
-            if latest is None or latest.number < max(finished):
-                _log.warning(
-                    "Dropping step %d from %s. It was never uploaded, and this job saves without `resume`.",
-                    max(finished), uploads.run.url,
-                )  # fmt: skip
-        # All list before any saves, since the processes of one host may share the folder.
-        group.agree(None, lambda _: None)
-        folders.remove(uploads.run, stale)
-        self._swept = True
+            self.let_go()
+            self.uploads = Uploads(self._writer, run, f"upload-{agreed[1]}", self._options)
+        return self.uploads
 
 
-def _check_side_files(step: LocalStep, uploads: Uploads) -> None:
+def _check_side_files(step: LocalStep, run: Store) -> None:
     """A load reads none, and a step that has lost one could not be uploaded."""
     try:
-        for saved in step.held:
-            for file in saved.stored(uploads.run).side_files().values() if saved.portion.files else ():
+        for stored in step.stored(run) if any(portion.files for _, portion in step.held) else ():
+            for file in stored.side_files().values():
                 for _ in file.parts():
                     pass
     except StorageError as error:

@@ -1,6 +1,6 @@
-"""The queue of local steps, and the loop that uploads them one at a time.
+"""The steps that wait in the local folders, and the loop that uploads them one at a time.
 
-Every process keeps the same queue and runs the same loop. Process 0 makes each decision, and the others apply
+Every process has the same steps and runs the same loop. Process 0 makes each decision, and the others apply
 it: after a save, which steps to skip; after an upload, whether to try again; and which step is next.
 """
 
@@ -8,37 +8,37 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
+import itertools
 import logging
+import os
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from jaxckpt.errors import CheckpointError, CoordinationError, StorageError
-from jaxckpt.format import layout
-from jaxckpt.manager import directory
+from jaxckpt.errors import CheckpointError, CoordinationError, CorruptCheckpointError, StorageError
 from jaxckpt.manager.local import folders
-from jaxckpt.manager.local.steps import LocalStep, Upload
-from jaxckpt.manager.retention import Retention
-from jaxckpt.manager.step_save import StepSave
+from jaxckpt.manager.local.folders import LocalStep
+from jaxckpt.manager.steps import StepWriter, naming
 from jaxckpt.options import Options
-from jaxckpt.processes.group import join, process
-from jaxckpt.reporting.events import Event, Operation
+from jaxckpt.processes.group import join
+from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.text import printable
-from jaxckpt.saving.attempt import Attempt
-from jaxckpt.saving.handle import SaveStats
-from jaxckpt.saving.pending import in_background
+from jaxckpt.runtime.background import Serial, Task
+from jaxckpt.saving import copies, pending
+from jaxckpt.saving.save import stats_of
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.local import NO_SPACE
-from jaxckpt.storage.metrics import with_metrics
+
+T = TypeVar("T")
 
 _log = logging.getLogger("jaxckpt")
 _MOST_WAITING = 2  # steps that cannot be skipped, besides those of `keep_best`
 _LONGEST_PAUSE = 30.0
 _LASTING = {errno.EACCES, errno.EPERM, errno.EROFS, *NO_SPACE}
 
-# What becomes of a step after an upload. "stop" leaves it in the queue, until a later save starts the loop.
+# What becomes of a step after an upload. "stop" leaves it waiting, until the loop is started again.
 # "skip" is for a step whose local files failed, when a newer one makes it unnecessary. "drop" is an error.
 Result = Literal["done", "retry", "stop", "skip", "drop"]
 
@@ -48,286 +48,252 @@ class Admission(NamedTuple):
 
     whole: bool
     skipped: Sequence[str]  # attempts
-    awaited: str | None  # the next save waits until this one has left the queue
+    awaited: str | None  # the next save waits until this one has gone
     start: bool  # the loop is not running
     failures: int  # so far. Each process raises them at the same call
 
 
+class _Place(NamedTuple):
+    """A waiting step, as process 0 knows it."""
+
+    step: LocalStep
+    nonfinite: int = 0
+    kept: bool = True  # it may not be skipped
+
+
 class Uploads:
-    def __init__(self, retention: Retention, run: Store, channel: str, options: Options) -> None:
-        self.run, self._retention, self._channel, self._options = run, retention, channel, options
-        self._changed = threading.Condition()
-        self._steps: dict[str, LocalStep] = {}  # all that have files here, by attempt
-        self._queue: list[LocalStep] = []
-        self._newest: LocalStep | None = None  # the last that every process finished
+    def __init__(self, writer: StepWriter, run: Store, channel: str, options: Options) -> None:
+        self.run, self._writer, self._channel, self._options = run, writer, channel, options
+        self._loops = Serial(pending.THREAD)
+        self._lock, self._removing = threading.RLock(), threading.RLock()
+        self._stored: dict[str, LocalStep] = {}  # by attempt: all that have files here
+        self._waiting: set[str] = set()
+        self._newest: str | None = None  # the last that every process wrote, which stays for `resume`
+        self._saving: str | None = None  # written here, but perhaps not everywhere
         self._awaited: str | None = None
-        self._running = False  # as process 0 sees it
-        self._loops = 0  # started on this process, and not ended
-        self._one_loop = threading.Lock()
-        self._removing = threading.Lock()
         self._failures: list[BaseException] = []
         self._announced = self._raised = 0
+        # On process 0:
+        self._queue: dict[str, _Place] = {}
+        self._begun: str | None = None
+        self._running = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._loops.pending)
+
+    @property
+    def numbers(self) -> list[int]:
+        """The steps that have yet to be uploaded."""
+        with self._lock:
+            return [self._stored[attempt].number for attempt in self._waiting]
+
+    def upload(self, step: LocalStep) -> None:
+        """One try, with the other processes."""
+        stored, folder = step.stored(self.run), self._writer.store.child(str(step.number))
+        operation = Operation("upload", folder.url)
+        operation.step, operation.background = step.number, True
+        operation.total = sum([each.nbytes for each in stored])
+        with (
+            naming(step.number),
+            operation,
+            contextlib.closing(pending.Progress(operation)) as progress,
+            join(self._options, self._channel) as group,
+        ):
+            group.moved, operation.checks = progress.moved, [group.check]
+            with self._writer.attempt(
+                step.number, group, operation, step.overwrite, step.metrics, origin=step.attempt
+            ) as attempt:
+                for each in stored:
+                    copies.copy_files(each, attempt.output)
+                attempt.commit(step.reports(), step.manifest)
+        self._writer.committed(step.number, attempt, stats_of(folder, operation, step.began, step.blocked))
+
+    def adopt(self, waiting: Sequence[LocalStep], newest: LocalStep | None) -> None:
+        """On every process, while the loop is not running: take over what an earlier job left."""
+        with self._lock:
+            self._stored = {step.attempt: step for step in [*waiting, newest] if step}
+            self._queue = {step.attempt: _Place(step) for step in waiting}
+            self._waiting, self._awaited = set(self._queue), None
+            self._newest = newest.attempt if newest else None
+        if waiting:
+            self._loops.submit(self._loop)
 
     def offer(self, step: LocalStep) -> None:
-        """Before process 0 hears of this process's portion, after which it may choose to upload it."""
-        with self._changed:
-            self._steps[step.attempt] = step
-            self._queue.append(step)
+        """Before process 0 hears of this process's portions, after which it may choose to upload them."""
+        with self._lock:
+            self._stored[step.attempt], self._saving = step, step.attempt
+            self._waiting.add(step.attempt)
+
+    def decide(self, step: LocalStep, nonfinite: int | None) -> Admission:
+        """On process 0. `nonfinite` counts such arrays in the step, or is None if the step is not whole."""
+        new = {} if nonfinite is None else {step.attempt: _Place(step, nonfinite)}
+        steps = [place.step for place in [*self._queue.copy().values(), *new.values()]]
+        wanted = self._writer.retention.would_keep([(s.number, s.attempt, s.metrics) for s in steps])
+        with self._lock:
+            queue = self._queue | new
+            good = min(reversed(queue), key=lambda attempt: queue[attempt].nonfinite, default=None)
+            for attempt, place in queue.items():
+                # If a skipped step replaces one in the directory, the old one would stay in its place.
+                kept = place.step.number in wanted or place.step.overwrite
+                queue[attempt] = place._replace(kept=kept or (attempt == good != step.attempt))
+            skipped = [
+                attempt
+                for attempt, place in queue.items()
+                if new and not place.kept and attempt != self._begun and place.step.number < step.number
+            ]
+            self._queue = queue = {
+                attempt: place for attempt, place in queue.items() if attempt not in skipped
+            }
+            unskippable = sum([place.kept or attempt != step.attempt for attempt, place in queue.items()])
+            full = unskippable > _MOST_WAITING + (self._writer.retention.policy.keep_best or 0)
+            start = bool(queue) and not self._running
+            self._running |= start
+            return Admission(
+                bool(new), skipped, next(iter(queue)) if full else None, start, len(self._failures)
+            )
+
+    def admit(self, step: LocalStep, decision: Admission) -> None:
+        """On every process."""
+        with self._lock:
+            self._awaited, self._announced, self._saving = decision.awaited, decision.failures, None
+            self._newest = step.attempt if decision.whole else self._newest
+        self._leave(decision.skipped if decision.whole else [step.attempt])
+        if decision.start:
+            self._loops.submit(self._loop)
 
     def withdraw(self, step: LocalStep) -> None:
         """The save failed."""
-        with self._changed:
-            self._leave([step.attempt])
-        self._remove_unused()
+        self._saving = None
+        self._leave([step.attempt])
 
-    def decide(self, step: LocalStep, whole: bool) -> Admission:
-        """On process 0."""
-        with self._changed:
-            queue = list(self._queue)
-        kept = self._retention.would_keep([(s.number, s.attempt, s.metrics) for s in queue])
-        with self._changed:
-            # If a skipped step replaces one in the directory, the old one would stay in its place.
-            for each in self._queue:
-                each.kept = each.number in kept or each.may_exist
-            needed = [s for s in self._queue if s.tries or s.kept]
-            skipped = [s.attempt for s in self._queue if s not in needed and s.number < step.number and whole]
-            self._leave(skipped)
-            step.whole, step.admitted, self._newest = whole, True, step if whole else self._newest
-            waiting = len(self._queue) - (step not in needed)
-            full = waiting > _MOST_WAITING + (self._retention.policy.keep_best or 0)
-            start, self._running = not self._running, True
-            awaited = self._queue[0].attempt if full else None
-            return Admission(whole, skipped, awaited, start, len(self._failures))
-
-    def admit(self, step: LocalStep, decision: Admission) -> None:
-        """On every process. For a step that is not whole, it returns once the step is in the directory."""
-        with self._changed:
-            self._leave(decision.skipped)
-            step.whole, step.admitted = decision.whole, True
-            self._awaited, self._announced = decision.awaited, decision.failures
-            if decision.whole:
-                self._newest = step
-            self._loops += decision.start
-            self._changed.notify_all()
-        if decision.start and decision.whole:
-            in_background(self._loop)
-        self._remove_unused()
-        if decision.whole:
-            return
-        if decision.start:
-            self._loop()
-        # No other save can start the loop meanwhile, so this wait ends the same way on every process.
-        self._wait_for(lambda: step not in self._queue or not self._loops)
-        if not step.uploaded:
-            self.withdraw(step)
-            if step.error is None:  # the loop stopped at an earlier step
-                self._raised = len(self._failures)
-            raise step.error or self._failures[-1]
-
-    def adopt(self, resumed: LocalStep | None, waiting: Sequence[LocalStep], *, start: bool) -> None:
-        """On every process, after a resume: keep the step that it took, and upload those in `waiting`.
-
-        Without `start` that waits for a save, so that a job which only reads leaves them to the trainer.
-        """
-        with self._changed:
-            self._newest, self._queue, self._awaited = resumed, list(waiting), None
-            self._steps = {step.attempt: step for step in [*waiting, resumed] if step}
-        if waiting and start:
-            self._start()
-
-    def holds(self, attempt: str) -> bool:
-        return attempt in self._steps
+    def overtaken(self) -> None:
+        """A newer step went straight to the directory, so the last local one only takes space."""
+        self._newest = None
+        self._leave([])
 
     def make_room(self) -> None:
         """Before a save, on every process: raise a failure that all know of, and wait for room."""
-        self._wait_for(lambda: len(self._failures) >= self._announced or not self._loops)
+        self._loops.wait(until=lambda: len(self._failures) >= self._announced)
         self.raise_failure(self._announced)
-
-        def has_room() -> bool:
-            return all(step.attempt != self._awaited for step in self._queue)
-
-        while self._wait_for(lambda: has_room() or not self._loops) and not has_room():
-            self.raise_failure()
-            self._start()
+        while self._awaited in self._waiting:
+            self._loops.wait(until=lambda: self._awaited not in self._waiting)
+            if self._awaited in self._waiting:
+                self.raise_failure()
+                self._loops.submit(self._loop)
 
     def wait(self, number: int | None = None) -> None:
         """Until this step, or all, have been uploaded or have failed."""
-        self._wait_for(
-            lambda: not self._loops or (number is not None and all(s.number != number for s in self._queue))
-        )
+        self._loops.wait(until=lambda: number is not None and number not in self.numbers)
 
-    def finish(self) -> None:
+    def finish(self, *, restart: bool) -> None:
         """Wait for all uploads, and raise unless they arrived.
 
-        Alone, a process first starts them again after a failure. Several might not all be making this call.
+        With `restart`, which needs every process, those that stopped at a failure are first tried again.
         """
-        with self._changed:
-            again = self._queue and not self._loops and 0 < len(self._failures) <= self._raised
-        if again and process(self._options)[1] == 1:
-            self._start()
+        if restart and self._waiting and not self.busy and len(self._failures) <= self._raised:
+            self._loops.submit(self._loop)
         self.wait()
         self.raise_failure()
-        if self._queue and self._failures and not self._loops:
+        if self._waiting and self._failures:
             raise self._failures[-1]
 
     def raise_failure(self, most: int | None = None) -> None:
         """Raise the last of the first `most` failures, unless it has been raised. The rest were logged."""
-        with self._changed:
-            known = len(self._failures[:most])
-            if known <= self._raised:
-                return
-            self._raised = known
-        raise self._failures[known - 1]
-
-    def _start(self) -> None:
-        with self._changed:
-            self._running = True
-            self._loops += 1
-        in_background(self._loop)
+        with self._lock:
+            if (known := len(self._failures[:most])) > self._raised:
+                self._raised = known
+                raise self._failures[known - 1]
 
     def _loop(self) -> None:
-        step: LocalStep | None = None
         try:
-            with self._one_loop, folders.uploading(self.run):
-                while step := self._next(step):
-                    self._upload(step)
+            while (attempt := self._agree(None, self._choose)) and self._deliver(self._stored[attempt]):
+                pass
         except BaseException as error:  # the processes have lost touch
-            _log.warning("Uploads to %s have stopped. %s", self._retention.store.url, error)
-            with self._changed:
-                self._running = False
-                self._failures.append((step and step.error) or error)
-        finally:
-            with self._changed:
-                self._loops -= 1
-                self._changed.notify_all()
+            _log.warning("Uploads to %s have stopped. %s", self._writer.store.url, error)
+            self._running = False
+            self._failures.append(error)
 
-    def _next(self, last: LocalStep | None) -> LocalStep | None:
-        """Settle the last upload with the other processes, and agree on the next."""
+    def _choose(self, _: object) -> str | None:
+        with self._lock:
+            self._begun = next(iter(self._queue), None)
+            self._running = self._begun is not None
+            return self._begun
 
-        def choose(results: Sequence[Result | None]) -> tuple[Result | None, str | None]:
-            result = None if last is None else self._judge(last, results)
-            with self._changed:
-                gone = last if result in ("done", "skip", "drop") else None
-                step = next((s for s in self._queue if s.admitted and s is not gone), None)
-                if step is None or result == "stop":
-                    step, self._running = None, False
-                else:
-                    step.tries += 1  # from here on it cannot be skipped
-                self._settle(last, result)
-                return result, None if step is None else step.attempt
+    def _deliver(self, step: LocalStep) -> bool:
+        """Upload a step until that succeeds or is given up. False if the loop is to stop."""
+        deadline = None
+        for tries in itertools.count(1):
+            (task := Task(lambda: self.upload(step))).run()
+            if error := task.error:
+                problem = error.problem if isinstance(error, CheckpointError) else repr(error)
+                _log.warning(
+                    "The upload of step %d to %s failed. %s", step.number, self._writer.store.url, problem
+                )
+            deadline = deadline or time.monotonic() + self._options.timeout
+            late = time.monotonic() >= deadline
+            result = self._agree(self._result(error), functools.partial(self._judge, step, late))
+            if result != "retry":
+                break
+            _log.warning("The upload of step %d will be tried again.", step.number)
+            time.sleep(min(2.0 ** min(tries, 10) / 4, _LONGEST_PAUSE, self._options.timeout / 10))
+        error = error or CoordinationError(f"The upload of step {step.number} failed on another process.")
+        if result == "stop":
+            error.add_note(f"The step is still in {printable(self.run.url)}, where `resume` finds it.")
+            self._failures.append(error)
+            return False
+        if result == "drop" and not step.found:
+            self._failures.append(self._explained(error))
+        self._leave([step.attempt])
+        return True
 
-        with contextlib.closing(join(self._options, self._channel)) as group:
-            result, attempt = group.agree(last and self._result(last), choose)
-        with self._changed:
-            step = None if attempt is None else self._steps[attempt]
-            if group.index:
-                self._settle(last, result)
-                if step:
-                    step.tries += 1
-                    self._changed.wait_for(lambda: step.admitted, self._options.timeout)
-        self._remove_unused()
-        if step and result == "retry":
-            time.sleep(min(2.0 ** min(step.tries, 10) / 4, _LONGEST_PAUSE, self._options.timeout / 10))
-        return step
+    def _is_local(self, error: BaseException) -> bool:
+        return isinstance(error, CheckpointError) and (error.file or "").startswith(self.run.url + os.sep)
 
-    def _result(self, step: LocalStep) -> Result | None:
+    def _explained(self, error: BaseException) -> BaseException:
+        if not isinstance(error, CorruptCheckpointError) or not self._is_local(error):
+            return error
+        remedy = "This step cannot be uploaded. Check the disk, and keep other programs out of `local`."
+        return CorruptCheckpointError(error.problem, remedy=remedy, leaf=error.leaf, file=error.file)
+
+    def _result(self, error: BaseException | None) -> Result | None:
         """What this process's own error calls for. None if it only heard of another's."""
-        error = step.error
         if error is None:
             return "done"
-        if isinstance(error, CheckpointError) and (error.file or "").startswith(self.run.url):
+        if self._is_local(error):
             return "skip"
-        if isinstance(error, StorageError) and not isinstance(error, CoordinationError):
+        if isinstance(error, StorageError):
             return "stop" if error.errno in _LASTING else "retry"
         return None if type(error) is CoordinationError else "drop"
 
-    def _judge(self, step: LocalStep, results: Sequence[Result | None]) -> Result:
-        if results[0] == "done":
-            return "done"
-        if "drop" in results or not step.whole:  # the failed write has released part of the snapshot
-            return "drop"
-        if "skip" in results:
-            replaced = self._newest is not None and self._newest.number > step.number
-            return "skip" if replaced and not step.kept else "drop"
-        late = time.monotonic() - step.progressed >= self._options.timeout
-        return "stop" if late or "stop" in results else "retry"
+    def _judge(self, step: LocalStep, late: bool, results: Sequence[Result | None]) -> Result:
+        with self._lock:
+            result: Result = "stop" if late or "stop" in results else "retry"
+            if results[0] == "done":
+                result = "done"
+            elif "skip" in results:
+                replaced = any(place.step.number > step.number for place in self._queue.values())
+                result = "skip" if replaced and not self._queue[step.attempt].kept else "drop"
+            elif "drop" in results:
+                result = "drop"
+            if result == "stop":
+                self._running = False
+            elif result != "retry":
+                del self._queue[step.attempt]
+            return result
 
-    def _settle(self, step: LocalStep | None, result: Result | None) -> None:
-        if step is None:
-            return
-        error = step.error or CoordinationError(
-            f"The upload of step {step.number} failed on another process."
-        )
-        if result == "retry":
-            _log.warning("The upload of step %d will be tried again.", step.number)
-        elif result == "stop":
-            step.tries = 1
-            step.progressed = 0.0
-            error.add_note(f"The step is still in {printable(self.run.url)}, where `resume` finds it.")
-            self._failures.append(error)
-        else:
-            self._leave([step.attempt])
-            step.uploaded = result == "done"
-            if step.uploaded and not step.whole:
-                self._newest = None  # it is older, and takes space that is short
-            if result == "drop" and step.whole and not step.found:
-                self._failures.append(error)
-
-    def _upload(self, step: LocalStep) -> None:
-        retention, options = self._retention, self._options
-        store = retention.store.child(str(step.number))
-        around = StepSave(retention, step.number, step.overwrite, step.may_exist, process(options))
-        first_try = not step.progressed
-
-        def follow(event: Event) -> None:
-            if first_try and event.name in ("queue", "progress") and event.detail != 0:
-                step.progressed = time.monotonic()
-            elif event.name == "claim":
-                # Another job may have uploaded it, or an earlier try whose reply was lost.
-                there = directory.look(retention.store, step.number).step
-                if there and layout.same_origin(there.attempt, step.attempt):
-                    around.overwrite = attempt.overwrite = True
-
-        operation = Operation("upload", store.url, [follow, around, with_metrics(store, step.metrics)])
-        operation.step, operation.background, step.error, stats = step.number, True, None, None
-        attempt = Attempt(
-            store, Upload(step, self.run, options), join(options, self._channel), step.overwrite, operation
-        )
-        try:
-            operation.emit("queue")
-            operation.emit("returned")  # it blocks nobody
-            nbytes = attempt.run()
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold buffers
-            problem = error.problem if isinstance(error, CheckpointError) else repr(error)
-            _log.warning("The upload of step %d to %s failed. %s", step.number, store.url, problem)
-            step.error = error
-        else:
-            seconds = time.perf_counter() - step.began
-            blocked = min(step.blocked, seconds)
-            stats = SaveStats(
-                path=store.url,
-                nbytes=nbytes,
-                blocked_seconds=blocked,
-                total_seconds=seconds,
-                engine=store.engine,
-            )
-        operation.emit("ended", step.error)
-        # On another thread, so that retention and `on_commit` do not delay the next upload.
-        in_background(lambda: operation.emit("finished", stats))
+    def _agree(self, value: Any, decide: Callable[[Sequence[Any]], T]) -> T:
+        with join(self._options, self._channel) as group:
+            return group.agree(value, decide)
 
     def _leave(self, attempts: Sequence[str]) -> None:
-        self._queue = [step for step in self._queue if step.attempt not in attempts]
-        self._changed.notify_all()
-
-    def _remove_unused(self) -> None:
+        """These wait no longer. The files go of every step that is no longer needed."""
         with self._removing:  # so that a save does not end while another thread is still making room
-            with self._changed:
-                unused = [s for s in self._steps.values() if s not in self._queue and s is not self._newest]
-                for step in unused:
-                    del self._steps[step.attempt]
+            with self._lock:
+                needed = self._waiting.difference(attempts) | {self._newest, self._saving}
+                unused = [step for attempt, step in self._stored.items() if attempt not in needed]
             folders.remove(self.run, [folder for step in unused for folder in step.folders])
-
-    def _wait_for(self, condition: Callable[[], bool]) -> bool:
-        with self._changed:
-            return self._changed.wait_for(condition)
+            with self._lock:
+                self._waiting.difference_update(attempts)
+                for step in unused:
+                    del self._stored[step.attempt]
