@@ -31,8 +31,8 @@ _HOMES = {
     "Checkpoint": "inspecting.listing",
     "CheckpointManager": "manager.manager",
     "LeafInfo": "inspecting.listing",
-    "LoadHandle": "loading.handle",
-    "load_async": "loading.api",
+    "LoadHandle": "loading.background",
+    "load_async": "loading.background",
     "Part": "tree.parts",
     "PerProcess": "tree.containers",
     "SaveHandle": "saving.save",
@@ -55,8 +55,8 @@ if _typing.TYPE_CHECKING:
     from jaxckpt.copying.api import copy
     from jaxckpt.inspecting.api import inspect
     from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
-    from jaxckpt.loading.api import load, load_async
-    from jaxckpt.loading.handle import LoadHandle
+    from jaxckpt.loading.api import load
+    from jaxckpt.loading.background import LoadHandle, load_async
     from jaxckpt.manager.manager import CheckpointManager
     from jaxckpt.manager.verify import verify
     from jaxckpt.saving.api import save, save_async

@@ -1,4 +1,4 @@
-"""`load` and `load_async`."""
+"""`load`: match a checkpoint with `like`, read it, and build the tree."""
 
 from __future__ import annotations
 
@@ -6,21 +6,16 @@ import contextlib
 import functools
 import gc
 import os
-import threading
-import traceback
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxckpt.devices import hardware
-from jaxckpt.errors import CheckpointError, MismatchError, StorageError
+from jaxckpt.errors import MismatchError
 from jaxckpt.format.dtypes import floating_dtype
 from jaxckpt.format.nodes import Branch, Node
 from jaxckpt.inspecting.api import array_info
-from jaxckpt.loading.handle import LoadHandle
 from jaxckpt.loading.read import same_bytes
 from jaxckpt.loading.run import Load
 from jaxckpt.loading.shared.session import Sharing, shared_load
@@ -43,7 +38,6 @@ T = TypeVar("T")
 Globs = str | Sequence[str]
 Rules = Sequence[tuple[str, Any]] | Mapping[str, Any]
 Build = Callable[[Sequence[Any]], Any]
-_DROPPED = object()
 
 
 class LoadArgs(TypedDict, total=False):
@@ -67,7 +61,9 @@ class Resuming(NamedTuple):
 
     migrations: Sequence[LoadArgs] = ()  # further arguments, tried in order if the step does not fit without
     init: Callable[[], Any] | None = None  # gives values to the abstract leaves that are not loaded
-    admit: Callable[[Source], None] = lambda source: None  # sees the step before it is read, and may refuse it
+    admit: Callable[[Source], None] = lambda source: (
+        None
+    )  # sees the step before it is read, and may refuse it
 
 
 @overload
@@ -132,7 +128,7 @@ def load_from(
     resuming: Resuming | None = None,
 ) -> Any:
     """`load`, from a checkpoint that may be `opened` already. `args` has no "options"."""
-    _check_arguments(like, args)
+    check_arguments(like, args)
     migrations = resuming.migrations if resuming else ()
 
     def read(args: LoadArgs, sharing: Sharing | None, source: Source) -> Any:
@@ -140,7 +136,7 @@ def load_from(
         with sharing.step() if sharing else contextlib.nullcontext():
             if resuming:
                 resuming.admit(source)
-            loading, build = _prepare(source, like, args, options, operation, sharing, resuming)
+            loading, build = prepare(source, like, args, options, operation, sharing, resuming)
             with progress_bar(f"Loading {source.url}", operation, options):
                 leaves = loading.run()
             with stateful.deferred() as changes:
@@ -150,7 +146,7 @@ def load_from(
 
     with Operation("load", store.url) as operation:
         operation.emit("open")
-        shared, errors = _is_shared(options, opened), []
+        shared, errors = is_shared(options, opened), []
         for migration in (LoadArgs(), *migrations):
             try:
                 with shared_load(options, operation) if shared else contextlib.nullcontext() as sharing:
@@ -178,7 +174,7 @@ def migrations_of(migrate: LoadArgs | Sequence[LoadArgs] | None, like: Any) -> l
             raise TypeError(
                 f"`migrate` has the key {unknown[0]!r}. It takes these arguments of `load`: {names}."
             )
-        _check_arguments(like, migration)
+        check_arguments(like, migration)
     return [{**migration} for migration in given]  # type: ignore[typeddict-item]
 
 
@@ -192,93 +188,12 @@ def _no_migration_fits(errors: Sequence[MismatchError]) -> MismatchError:
     return MismatchError(problem, details=details, remedy=as_migration(last.remedy), leaf=last.leaf)
 
 
-def _is_shared(options: Options, opened: Source | None = None) -> bool:
+def is_shared(options: Options, opened: Source | None = None) -> bool:
     asked = options.share_reads or (opened is not None and opened.holders is not None)
     return asked and process(options)[1] > 1
 
 
-@overload
-def load_async(
-    path: str | os.PathLike[str], like: None = None, **load_args: Unpack[LoadArgs]
-) -> LoadHandle[Any]: ...
-@overload
-def load_async(path: str | os.PathLike[str], like: T, **load_args: Unpack[LoadArgs]) -> LoadHandle[T]: ...
-def load_async(
-    path: str | os.PathLike[str], like: Any = None, **load_args: Unpack[LoadArgs]
-) -> LoadHandle[Any]:
-    """Start loading in the background. The arguments are those of `load`.
-
-        handle = jaxckpt.load_async("runs/gpt/400", like=state)
-        step = jax.jit(train_step).lower(state, batch).compile()
-        state = handle.wait()
-
-    It reads the checkpoint's description before it returns, and takes this thread's mesh, default device and
-    x64 setting. `like` may then be deleted, except where `select`, `partial` or `resize` keep its values.
-    A checkpoint that is missing, damaged or does not fit raises in `wait`.
-
-    With `Options(share_reads=True)` and several processes, it finishes the load before it returns, because
-    collectives on a background thread would race with the caller's own.
-    """
-    _check_arguments(like, load_args)
-    settings = or_default(load_args.pop("options", None))
-    store, reading = locate(path, settings), Future[Callable[[], Any]]()
-    operation = Operation("load", store.url)
-    operation.background = True
-    handle = LoadHandle(operation, reading, settings)
-    prepared: list[tuple[Load, Build]] = []
-    if _is_shared(settings):
-        try:
-            tree = load_from(store, like, load_args, settings)
-        except CheckpointError as error:
-            reading.set_exception(error)
-        else:
-            reading.set_result(lambda: tree)
-        return handle
-
-    def prepare(source: Source) -> Source:
-        prepared.append(_prepare(source, like, load_args, settings, operation))
-        return source
-
-    def read(source: Source) -> Callable[[], Any]:
-        if not prepared:  # the checkpoint was overwritten, and `source` is the new one
-            if like is _DROPPED:
-                raise StorageError(
-                    f"{store.url} was overwritten while it was being read.",
-                    remedy="Load it again.",
-                )
-            prepare(source)
-        loading, build = prepared.pop()
-        return functools.partial(build, loading.run())
-
-    def run(opened: Source, thread_settings: contextlib.AbstractContextManager[None]) -> None:
-        try:
-            with operation, thread_settings:
-                result = read_store(store, settings, read, opened)
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # the frames keep arrays alive
-            reading.set_exception(error)
-        else:
-            reading.set_result(result)
-
-    try:
-        operation.emit("open")
-        with operation.running():
-            opened = read_store(store, settings, prepare)
-    except CheckpointError as error:
-        operation.__exit__(None, error, None)
-        reading.set_exception(error)
-        return handle
-    except BaseException:
-        operation.emit("dropped")
-        raise
-    operation.emit("returned")
-    if prepared[0][0].fills_arrays:
-        like = _DROPPED  # so that the caller can free its arrays during the load
-    threading.Thread(target=run, args=(opened, hardware.thread_settings()), name="jaxckpt load").start()
-    return handle
-
-
-def _prepare(
+def prepare(
     source: Source,
     like: Any,
     args: LoadArgs,
@@ -353,7 +268,7 @@ def _with_target(leaf: Wanted, source: Source) -> Wanted:
         raise
 
 
-def _check_arguments(like: Any, args: LoadArgs) -> None:
+def check_arguments(like: Any, args: LoadArgs) -> None:
     if unknown := sorted(args.keys() - LoadArgs.__optional_keys__):
         raise TypeError(f"load() got an unexpected keyword argument {unknown[0]!r}")
     if isinstance(like, type):

@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import queue
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -114,3 +116,27 @@ def test_dropping_the_handle_stops_the_reading(tmp_path):
         go.set()
         thread.join()
     assert 0 < len(reads) < 16
+
+
+FORK = """
+import os, signal, sys, threading, numpy as np, jaxckpt
+jaxckpt.save(path := sys.argv[1], {"w": np.ones(4)})
+inside, go = threading.Event(), threading.Event()
+parents = jaxckpt.load_async(path, transform={"w": lambda x: (inside.set(), go.wait(), x)[-1]})
+inside.wait()
+if not (child := os.fork()):
+    signal.alarm(60)
+    try:
+        parents.wait()
+    except jaxckpt.CheckpointError as error:
+        print("before a fork" in str(error), jaxckpt.load(path)["w"].sum(), flush=True)
+    print(jaxckpt.load_async(path).wait()["w"].sum(), flush=True)
+    os._exit(0)
+go.set()
+print(os.waitpid(child, 0)[1], parents.wait()["w"].sum())
+"""
+
+
+def test_a_forked_child_loads_but_does_not_wait_for_its_parents_load(tmp_path):
+    done = subprocess.run([sys.executable, "-c", FORK, tmp_path], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["True", "4.0", "4.0", "0", "4.0"]
