@@ -151,3 +151,19 @@ def test_several_processes_migrate_alike(tmp_path):
     jaxckpt.save(tmp_path, {"w": jnp.ones((2, 8))})
     with Cluster(2) as cluster:
         assert cluster.run(migrate_together, tmp_path) == [[24, 16, 24, 16]] * 2
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_a_run_whose_optimizer_changed_resumes_at_every_restart(tmp_path, local):
+    def init():
+        return {"weights": jnp.zeros(2), "momentum": jnp.full(2, 5.0)}
+
+    jaxckpt.save(tmp_path / "run/1", {"params": jnp.ones(2), "adam": jnp.ones(2)})
+    migrate = {"rename": {"params": "weights"}, "partial": True}
+    for step in (1, 2, 3):
+        with jaxckpt.CheckpointManager(
+            tmp_path / "run", local=tmp_path / "local" if local else None
+        ) as manager:
+            state, found = manager.resume(jax.eval_shape(init), init=init, migrate=migrate)
+            assert (found, state["weights"][0], state["momentum"][0]) == (step, step, step + 4)
+            manager.save(step + 1, jax.tree.map(lambda x: x + 1, state))

@@ -227,6 +227,15 @@ def test_an_array_that_is_changed_in_place_is_noticed():
         check_unchanged(before, describe(tree).left_out)
 
 
+def test_a_manager_refuses_a_step_whose_unsaved_array_has_changed(tmp_path):
+    with jaxckpt.CheckpointManager(tmp_path) as manager:
+        for step in (1, 2):
+            manager.save(step, Scaled(step, np.ones(2)))
+        with pytest.raises(MismatchError, match="mean changed since the last save"):
+            manager.save(3, Scaled(3, np.zeros(2)))
+        assert manager.steps() == [1, 2]
+
+
 def test_only_the_values_count():
     table = np.arange(6, dtype="float32").reshape(2, 3)
     saved = Saved({"x": Scaled(1, table), "f": lambda: table})
