@@ -27,6 +27,11 @@ def tree():
     }
 
 
+def blosc_blocks():
+    """One chunk of two Blosc blocks and a short third."""
+    return np.arange(2**18 + 1, dtype=np.uint32) // 999
+
+
 def everything():
     """Every kind of leaf that returns as itself. Its checkpoints also have `METADATA` and `FILES`."""
     return {

@@ -1,6 +1,7 @@
-"""One tree in each layout and compression, as release 1.1.0 wrote it. Never regenerate the samples."""
+"""One tree in each layout and compression, as releases 1.1 and 1.2 wrote it. Never regenerate the samples."""
 
 import hashlib
+import runpy
 from pathlib import Path
 
 import jax
@@ -14,16 +15,34 @@ from tests.strategies import assert_same
 HERE = Path(__file__).parent
 OLD = [HERE / "release-1.1.0" / name for name in ("plain", "packed", "zstd")]
 EVERYTHING = [HERE / "release-1.1.0" / name for name in ("everything", "everything-zstd")]
+BLOSC = [HERE / "format-1.2" / name for name in ("packed-blosc", "zarr-blosc")]
+
+
+def digest(folders):
+    found = hashlib.sha256()
+    for folder in folders:
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        for name in sorted(files):
+            found.update(name.encode() + (folder / name).read_bytes())
+    return found.hexdigest()
 
 
 def test_the_files_are_those_that_were_frozen():
-    digest = hashlib.sha256()
-    for folder in OLD + EVERYTHING:
-        for name in sorted(
-            path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
-        ):
-            digest.update(name.encode() + (folder / name).read_bytes())
-    assert digest.hexdigest() == "24e468d34e1cb3d65845c7b99bcddafe68f4e2d6305af300d75b844150ee2d63"
+    assert digest(OLD + EVERYTHING) == "24e468d34e1cb3d65845c7b99bcddafe68f4e2d6305af300d75b844150ee2d63"
+    assert digest(BLOSC) == "c0a3bcb863ed853025ed1b2e5fa15055d4f7051f8cfe0c7fd524fd15d9087e18"
+
+
+@pytest.mark.parametrize("folder", BLOSC, ids=lambda folder: folder.name)
+def test_we_and_a_reader_written_from_the_specification_read_blosc_frames(folder, engine):
+    options, saved = jaxckpt.Options(engine=engine), jax.device_get(layouts.tree())
+    saved["blocks"] = layouts.blosc_blocks()
+    jaxckpt.verify(folder, options=options)
+    assert [jaxckpt.inspect(folder).leaves[name].finite for name in ("weights", "diverged")] == [True, False]
+    read = runpy.run_path(str(HERE.parents[1] / "examples/read_checkpoint.py"))["read_checkpoint"]
+    for found in (jaxckpt.load(folder, options=options), read(folder)):
+        assert {k: np.asarray(v).tobytes() for k, v in found.items()} == {
+            k: v.tobytes() for k, v in saved.items()
+        }
 
 
 @pytest.mark.parametrize("folder", OLD, ids=lambda folder: folder.name)
