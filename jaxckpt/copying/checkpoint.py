@@ -19,8 +19,7 @@ from jaxckpt.reporting.text import some
 from jaxckpt.saving import copies
 from jaxckpt.saving.attempt import Attempt
 from jaxckpt.sources.base import ReplacedError, Source
-from jaxckpt.sources.own import open_own
-from jaxckpt.sources.own_files import zarr_documents
+from jaxckpt.sources.own import open_own, zarr_documents
 from jaxckpt.storage import commit, metrics
 from jaxckpt.storage.base import Store
 

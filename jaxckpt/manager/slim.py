@@ -16,7 +16,7 @@ from jaxckpt.processes.group import ProcessGroup
 from jaxckpt.reporting.events import Operation
 from jaxckpt.saving import copies
 from jaxckpt.saving.attempt import Attempt
-from jaxckpt.sources.own_files import zarr_documents
+from jaxckpt.sources.own import zarr_documents
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.metrics import read_metrics
 from jaxckpt.tree.surgery import take

@@ -17,7 +17,6 @@ from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.text import printable, size_text
 from jaxckpt.runtime.streaming import batched
 from jaxckpt.saving.attempt import Output
-from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Store, Write
 from jaxckpt.storage.local import failing
 from jaxckpt.storage.side_files import SideFile, in_memory, on_disk
@@ -65,7 +64,7 @@ def check_names(names: Iterable[str]) -> None:
 
 def check_sizes(files: Mapping[str, SideFile], store: Store) -> None:
     for name, file in files.items():
-        if (most := streamed.largest_file(store)) is not None and file.size > most:
+        if file.size > (most := store.largest_file):
             raise UnsupportedTypeError(
                 f"The file {name!r} has {size_text(file.size)}, and the {store.engine} engine can upload "
                 f"{size_text(most)} within the memory limit.",
@@ -109,7 +108,7 @@ def _stream(store: Store, key: str, file: SideFile, operation: Operation) -> byt
             yield part
             operation.advance(len(part))
 
-    if not streamed.create(store, key, parts()):
+    if not store.create(key, parts()):
         raise StorageError(f"{store.where(key)} appeared during the save.", file=store.where(key))
     return b"".join(crcs)
 

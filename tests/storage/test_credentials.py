@@ -22,7 +22,6 @@ import jaxckpt
 from jaxckpt.errors import StorageError
 from jaxckpt.format.chunks import BLOCK
 from jaxckpt.options import Options
-from jaxckpt.storage import streamed
 from jaxckpt.storage.locate import open_store
 from jaxckpt.storage.remote import retries
 from jaxckpt.storage.remote.errors import status_error
@@ -189,7 +188,7 @@ def test_keys_are_refreshed_during_an_upload_in_parts(s3, role):
     s3.proxy.answer = lambda seen: (
         "=later/" in seen.headers["Authorization"] and (200, b"<A/>", [("ETag", "1")])
     )
-    assert streamed.create(s3.open(memory_limit=120 * BLOCK), "file", parts(), replace=True)
+    assert s3.open(memory_limit=120 * BLOCK).create("file", parts(), replace=True)
     signers = [each.headers["Authorization"].split("=")[1].partition("/")[0] for each in s3.proxy.requests]
     assert (signers[0], signers[-2:]) == (ACCESS_KEY, ["later"] * 2)
 
@@ -260,7 +259,7 @@ def test_tls_takes_a_ca_bundle_and_signs_no_payload(minio, monkeypatch, tmp_path
 def test_every_upload_has_a_checksum_which_the_server_checks(s3, engine):
     store, part = s3.open(engine=engine, memory_limit=120 * BLOCK), noise(6 * BLOCK)
     jaxckpt.save(s3.url, np.ones(2), options=Options(engine=engine))
-    assert streamed.create(store, "large", [part])
+    assert store.create("large", [part])
     uploads = [each.headers for each in s3.proxy.requests if each.method == "PUT"]
     assert all(any(name.lower().startswith("x-amz-checksum-") for name in each) for each in uploads)
     assert base64.b64encode(zlib.crc32(part[5 * BLOCK :]).to_bytes(4)).decode() in [
@@ -298,7 +297,7 @@ def test_checksums_can_be_left_out_as_for_the_aws_command(s3, monkeypatch):
 def test_uploads_to_gcs_have_a_checksum(gcs):
     store, part = gcs.open(memory_limit=120 * BLOCK), noise(6 * BLOCK)
     for key, data in (("small", b"x"), ("large", part)):
-        assert streamed.create(store, key, [data])
+        assert store.create(key, [data])
         crc = base64.b64encode(google_crc32c.value(data).to_bytes(4)).decode()
         assert gcs.proxy.requests[-1].headers["X-Goog-Hash"] == f"crc32c={crc}"
 
@@ -476,7 +475,7 @@ def test_a_token_is_refreshed_during_an_upload_in_parts(gcs, google):
 
     google.use("external_account")
     google.life = 1
-    assert streamed.create(gcs.open(memory_limit=120 * BLOCK), "file", parts())
+    assert gcs.open(memory_limit=120 * BLOCK).create("file", parts())
     assert (tokens(gcs)[2], tokens(gcs)[-1]) == ("federated-1", "federated-2")
 
 

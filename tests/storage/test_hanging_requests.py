@@ -7,7 +7,6 @@ import pytest
 
 import jaxckpt
 from jaxckpt.format.chunks import BLOCK
-from jaxckpt.storage import streamed
 from jaxckpt.storage.remote import retries
 from tests.storage.backends import checked_read, filled, noise, put, run
 
@@ -45,7 +44,7 @@ def test_a_part_of_a_large_file_is_sent_again(bucket, monkeypatch):
     monkeypatch.setattr(retries, "LEAST_PATIENCE", 0.1)
     store, data = bucket.open(memory_limit=120 * BLOCK), noise(6 * BLOCK)
     held = bucket.proxy.inject("hold", methods=("PUT",), times=1)
-    assert streamed.create(store, "file", [data])
+    assert store.create("file", [data])
     assert held.fired.is_set() and store.read("file") == data
 
 

@@ -13,7 +13,7 @@ import pytest
 import jaxckpt
 from jaxckpt.format import layout
 from jaxckpt.format.chunks import BLOCK
-from jaxckpt.storage import commit, streamed
+from jaxckpt.storage import commit
 from jaxckpt.storage.remote import s3 as s3_client
 from tests.servers import ACCOUNT, BUCKET, SECRET_KEY
 from tests.storage.backends import noise, put
@@ -154,7 +154,7 @@ def test_gcs_may_keep_only_some_of_a_part(gcs):
         )
 
     gcs.proxy.answer = answer
-    assert streamed.create(store, "file", [data]) and kept == data
+    assert store.create("file", [data]) and kept == data
 
 
 def test_a_rapid_bucket_is_refused_before_the_upload(gcs):
@@ -267,7 +267,7 @@ def test_a_file_in_parts_ends_on_a_condition(bucket):
             store.put("file", b"theirs")
 
     bucket.proxy.answer = overtake
-    assert not streamed.create(store, "file", [data]) and store.read("file") == b"theirs"
+    assert not store.create("file", [data]) and store.read("file") == b"theirs"
 
 
 def test_a_file_in_parts_whose_last_reply_is_lost_is_known_by_its_bytes(s3):
@@ -279,4 +279,4 @@ def test_a_file_in_parts_whose_last_reply_is_lost_is_known_by_its_bytes(s3):
 
     s3.proxy.answer = amazon
     s3.proxy.inject("lose reply", methods=("POST",), path="uploadId", times=1)
-    assert streamed.create(store, "file", [data]) and len(ends) == 2
+    assert store.create("file", [data]) and len(ends) == 2

@@ -15,7 +15,6 @@ import pytest
 from jaxckpt.errors import StorageError
 from jaxckpt.format.chunks import BLOCK, block_crcs
 from jaxckpt.options import Options
-from jaxckpt.storage import streamed
 from jaxckpt.storage.base import Write
 from jaxckpt.storage.locate import open_store
 from jaxckpt.storage.python_queue import PythonQueue
@@ -252,14 +251,14 @@ def test_a_file_larger_than_the_window_goes_in_parts(each_bucket):
         put(store, {"theirs": b"x"})
 
     with pytest.raises(KeyError, match="of the source"):
-        streamed.create(store, "file", failing())
-    assert not streamed.create(store, "theirs", overtaken())
+        store.create("file", failing())
+    assert not store.create("theirs", overtaken())
     assert (store.list(), store.read("theirs")) == (["theirs"], b"x")
     if each_bucket.url.startswith("s3"):
         assert sum(request.method == "DELETE" for request in each_bucket.proxy.requests) == 2  # aborts
     each_bucket.proxy.inject(503, methods=("PUT",), times=1)
-    assert streamed.create(store, "file", [part] * 3)
-    assert store.read("file") == part * 3 and streamed.largest_file(store) > 2**35
+    assert store.create("file", [part] * 3)
+    assert store.read("file") == part * 3 and store.largest_file > 2**35
     assert max(int(each.headers["Content-Length"] or 0) for each in each_bucket.proxy.requests) == 5 * BLOCK
 
 
