@@ -185,3 +185,12 @@ def test_diff_sees_only_real_changes_across_a_takeover(tmp_path, capsys, source)
     for a, b, code in [(1, 2, 0), (2, 1, 0), (1, 3, 1)]:
         assert main(["diff", str(tmp_path / str(a)), str(tmp_path / str(b)), "--json"]) == code
         assert [*json.loads(capsys.readouterr().out)["differences"]] == ["items/model/layers/0/bias"] * code
+
+
+def test_the_one_file_of_an_elastic_iterator_is_read_and_written_back(tmp_path):
+    with v1.training.Checkpointer(run := tmp_path / "run") as theirs:
+        theirs.save_checkpointables(1, {"items": {"w": jnp.ones(2)}, "iter": iter(dataset())})
+    file = (run / "1/iter/process_0-of-1.json").rename(run / "1/iter/process_0.json")
+    jaxckpt.convert(run / "1", tmp_path / "ours")
+    jaxckpt.convert(tmp_path / "ours", tmp_path / "back/1", format="orbax")
+    assert (tmp_path / "back/1/iter/process_0.json").read_text() == file.read_text()

@@ -1,5 +1,6 @@
 """Other formats appear in one step. A failure, a kill or a second writer leaves the old or the new."""
 
+import concurrent.futures
 import contextlib
 import errno
 import itertools
@@ -286,3 +287,16 @@ def test_on_a_bucket_a_refusal_leaves_the_old_files(s3):
     with pytest.raises(jaxckpt.StorageError):
         jaxckpt.export(s3.url, NEW, files={"notes": ""}, overwrite=True)
     assert refusal.fired.is_set() and contents(s3.url) == before
+
+
+def test_on_a_bucket_a_late_upload_does_not_land_in_a_later_conversion(s3):
+    held = s3.proxy.inject("hold", methods=["PUT"], path="/a/0", times=1)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        earlier = pool.submit(jaxckpt.export, s3.url, OLD, format="orbax")
+        try:
+            assert held.fired.wait(60)
+            jaxckpt.export(s3.url, {"a": NEW["a"]}, format="orbax")
+        finally:
+            s3.proxy.release()
+        assert isinstance(earlier.exception(), CheckpointExistsError)
+    assert holds(s3.url, {"a": NEW["a"]})

@@ -175,7 +175,7 @@ def test_opening_reads_each_small_file_once(s3, tmp_path):
 
 def test_an_orbax_steps_metadata_takes_few_round_trips(s3):
     upload(SAMPLES / "0.6.4_mgr/3", s3.url)
-    assert_round_trips(s3.proxy, lambda: opened(s3.url), most=8)
+    assert_round_trips(s3.proxy, lambda: opened(s3.url), most=7)
 
 
 def test_a_presigned_url_loads_from_minio(s3, tmp_path, monkeypatch):
