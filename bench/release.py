@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PREVIOUS = "1.1.0"
-_COMMITS = {"1.0.0": "d182a56", "1.1.0": "b2caf1e"}
+_COMMITS = {"1.1.0": "b2caf1e"}
 
 
 def in_history(version: str = PREVIOUS) -> bool:

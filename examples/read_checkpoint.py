@@ -16,7 +16,7 @@ import numpy as np
 
 BLOCK = 1_048_576
 COLUMNS = {"file": "<u4", "offset": "<u8", "length": "<u4", "crc32c": "<u4"}
-FEATURES = {"blosc"}
+FEATURES = {"blosc", "slim"}
 DECODERS = {None: bytes, "blosc": numcodecs.Blosc().decode, "zstd": numcodecs.Zstd().decode}
 
 

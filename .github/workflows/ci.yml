@@ -15,7 +15,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # the tests run release 1.0.0, from the history
+          fetch-depth: 0 # the tests run the previous release, from the history
       - uses: actions/setup-python@v5
         with:
           python-version: |

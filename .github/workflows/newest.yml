@@ -15,7 +15,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # the tests run release 1.0.0's examples, from the history
+          fetch-depth: 0 # the tests run the previous release's examples, from the history
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
@@ -27,5 +27,5 @@ jobs:
         run: |
           .venv/bin/python -m pip install --upgrade jax jaxlib flax orbax-checkpoint
           .venv/bin/python -m pip list
-      # Release 1.0.0 itself need not work with libraries that came after it.
+      # That release itself need not work with libraries that came after it.
       - run: make cuda-compiler test ARGS=--ignore=tests/compatibility/test_first_release.py

@@ -111,6 +111,13 @@ def parser() -> argparse.ArgumentParser:
     cp.epilog = "DESTINATION is the copy's own path, as in `jaxckpt cp run/400 backup/400`."
     cp.add_argument("--overwrite", action="store_true", help="replace a different checkpoint or step")
 
+    rewind = command("rewind", "make a step its run's latest, and set the later ones aside", "run")
+    rewind.add_argument("step", type=int, metavar="STEP")
+    rewind.epilog = "Stop the job first. Nothing is deleted, and rewinding to a later step brings it back."
+    command(
+        "rm", "delete one step of a run", "path"
+    ).epilog = "PATH is RUN/STEP, as in `jaxckpt rm runs/gpt/400`."
+
     clean = command("clean", "list what unfinished saves left in a checkpoint or run", "path")
     clean.add_argument("--delete", action="store_true", help="remove it too")
     clean.add_argument(

@@ -11,17 +11,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxckpt.cli.report import Report
-from jaxckpt.cli.runs import checkpoint_or_run
-from jaxckpt.errors import CorruptCheckpointError
+from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
 from jaxckpt.format.json_values import json_value
+from jaxckpt.format.manifest import TooNewError
 from jaxckpt.inspecting import listing
 from jaxckpt.inspecting.api import inspect
 from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
-from jaxckpt.manager.directory import Step, read_metrics
+from jaxckpt.manager.directory import Step, read_metrics, steps_if_run
 from jaxckpt.options import Options
 from jaxckpt.reporting.tables import Table
-from jaxckpt.reporting.text import counted, size_text
+from jaxckpt.reporting.text import counted, size_text, some
 from jaxckpt.runtime.workers import concurrently
+from jaxckpt.sources.base import Source
+from jaxckpt.sources.current import locate, read_store
+from jaxckpt.sources.hub import HubPath
+from jaxckpt.sources.untrusted import UnreadFormatError
 from jaxckpt.storage.base import Store
 
 
@@ -35,7 +39,13 @@ class _TreeNode:
 
 
 def run(arguments: argparse.Namespace, options: Options) -> Report:
-    return checkpoint_or_run(arguments.path, options, lambda: _leaves(arguments, options), _steps)
+    try:
+        return _leaves(arguments, options)
+    except CheckpointNotFoundError:
+        store = locate(arguments.path, options)
+        if isinstance(store, HubPath) or not (steps := steps_if_run(store, options)):
+            raise
+    return _steps(store, list(steps.values()), options)
 
 
 def _leaves(arguments: argparse.Namespace, options: Options) -> Report:
@@ -86,7 +96,7 @@ def _tree(groups: Sequence[tuple[str, list[LeafInfo]]], meshes: list[str]) -> li
 
 
 def _steps(store: Store, steps: Sequence[Step], options: Options) -> Report:
-    entries = concurrently(lambda step: _step(store, step), steps, options)
+    entries = concurrently(lambda step: _step(store, step, options), steps, options)
     names = list(dict.fromkeys(name for entry in entries for name in entry["metrics"]))
     mixed = any(step.format != "jaxckpt" for step in steps)
     rows = [
@@ -94,34 +104,58 @@ def _steps(store: Store, steps: Sequence[Step], options: Options) -> Report:
             str(step.number),
             step.format * mixed,
             _when(step.time),
+            "" if entry["stored_bytes"] is None else size_text(entry["stored_bytes"]),
             *(_number(entry["metrics"][name]) if name in entry["metrics"] else "" for name in names),
+            ", ".join(["set aside"] * step.aside + ["slim"] * entry["slim"]),
+            some(entry["not_finite"] or [], 2),
             entry["problem"] or "",
         ]
         for step, entry in zip(steps, entries)
     ]
-    table = Table(["step", "format", "saved", *names, "problem"], rows, ["step", *names])
+    headings = ["step", "format", "saved", "stored", *names, "state", "not finite", "problem"]
+    total = sum([entry["stored_bytes"] or 0 for entry in entries])
     return Report(
-        {"path": store.url, "steps": json_value(entries)},
-        [f"{store.url}: {counted(len(steps), 'step')}", table],
+        {"path": store.url, "steps": json_value(entries), "stored_bytes": total},
+        [
+            f"{store.url}: {counted(len(steps), 'step')}, {size_text(total)} stored",
+            Table(headings, rows, ["step", "stored", *names]),
+        ],
     )
 
 
-def _step(store: Store, step: Step) -> dict[str, Any]:
-    metrics, problem = {}, None
-    try:
-        metrics = read_metrics(store, step)
-    except CorruptCheckpointError:  # one bad step must not hide the others
-        problem = (
-            "metrics cannot be read" if step.attempt or step.format != "jaxckpt" else "manifest is damaged"
-        )
-    return {
+def _step(store: Store, step: Step, options: Options) -> dict[str, Any]:
+    """One bad step must not hide the others."""
+    entry: dict[str, Any] = {
         "step": step.number,
         "path": store.where(step.name),
         "format": step.format,
         "time": step.time,
-        "metrics": metrics,
-        "problem": "unfinished, or lost its manifest" if step.lost else problem,
+        "metrics": {},
+        "stored_bytes": None,
+        "set_aside": step.aside,
+        "slim": False,
+        "not_finite": None,
+        "problem": None,
     }
+
+    def describe(source: Source) -> None:
+        entry["stored_bytes"] = source.stored_bytes()
+        if source.manifest:
+            entry.update(slim=source.manifest.slim, not_finite=source.manifest.nonfinite)
+
+    try:
+        entry["metrics"] = read_metrics(store, step)
+    except CorruptCheckpointError:
+        entry["problem"] = "metrics cannot be read"
+    try:
+        read_store(store.child(step.name), options, describe)
+    except (TooNewError, UnreadFormatError):
+        entry["problem"] = "this release does not read it"
+    except CorruptCheckpointError:
+        entry["problem"] = "manifest is damaged" if step.format == "jaxckpt" else "is damaged"
+    except CheckpointNotFoundError:
+        entry["problem"] = "unfinished, or lost its manifest" if step.lost else "was just deleted"
+    return entry
 
 
 def _number(value: float) -> str:

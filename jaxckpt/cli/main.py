@@ -74,9 +74,13 @@ def _run(argv: Sequence[str]) -> int:
 
 def _command(arguments: argparse.Namespace) -> Report:
     if arguments.command is None:
-        raise ValueError("Give a command: ls, verify, diff, convert, cp or clean. See `jaxckpt --help`.")
+        raise ValueError(
+            "Give a command: ls, verify, diff, convert, cp, rewind, rm or clean. See `jaxckpt --help`."
+        )
     options = Options(memory_limit=arguments.memory_limit, compression=arguments.compression)
-    report: Report = importlib.import_module(f"jaxckpt.cli.{arguments.command}").run(arguments, options)
+    command = arguments.command
+    module, function = ("runs", command) if command in ("cp", "rewind", "rm") else (command, "run")
+    report: Report = getattr(importlib.import_module(f"jaxckpt.cli.{module}"), function)(arguments, options)
     return report
 
 

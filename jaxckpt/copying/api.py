@@ -151,13 +151,14 @@ def _follow_record(
     known = max([rewind.time for rewind in theirs.rewinds], default=0)
     rewinds = [rewind for rewind in source.rewinds if rewind.time > known]
     current = {(number, step.origin) for number, step in steps.items() if not step.aside}
-    # The source may since have deleted steps that it went back from.
-    left = [
-        Aside(number, step.origin, None)
-        for number, step in there.items()
-        if (number, step.origin) not in current | source.set_aside
-        and any(rewind.step < number and (step.time or math.inf) < rewind.time for rewind in rewinds)
-    ]
+
+    def is_left(step: Step) -> bool:
+        """The source may since have deleted a step that it went back from."""
+        since = source.rewinds if step.aside else rewinds
+        gone_back = any(back.step < step.number and (step.time or math.inf) < back.time for back in since)
+        return gone_back and (step.number, step.origin) not in current | source.set_aside
+
+    left = [Aside(number, step.origin, None) for number, step in there.items() if is_left(step)]
     gone = source.set_aside | {entry[:2] for entry in left}
     replaceable = {number for number, step in there.items() if (number, step.origin) in gone}
     for number in () if overwrite else sorted((steps.keys() & there.keys()) - replaceable):

@@ -1,5 +1,7 @@
-"""Functions that run under either release, and so use only the public API of 1.0.0."""
+"""Functions that run under either release, and so use only what both have."""
 
+import contextlib
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -101,3 +103,27 @@ def killed_before_commit(directory, step, remains):
 
     with mock.patch.object(os, "link", copy_then_link):
         manage(directory, "save", step, state(step), metrics={"loss": LOSSES[step]})
+
+
+def spread(step):
+    sharding = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("x",)), jax.P("x"))
+    w = jax.make_array_from_callback((8,), sharding, lambda index: np.arange(8, dtype=np.int32)[index] + step)
+    return {"w": w, "table": np.full(3, step), "row": jaxckpt.PerProcess(step + jax.process_index())}
+
+
+def strand(directory, folders):
+    """Upload step 1, and end with step 2 only in each process's local folder."""
+    manager = jaxckpt.CheckpointManager(directory, local=folders[jax.process_index()])
+    manager.save(1, spread(1))
+    manager.wait()
+    with mock.patch.object(os, "link", side_effect=OSError(errno.EACCES, "refused")):
+        manager.save(2, spread(2), metrics={"loss": 2}, files={"note": "text"})
+        with contextlib.suppress(jaxckpt.CheckpointError):
+            manager.close()
+
+
+def resume_spread(directory, folders):
+    with jaxckpt.CheckpointManager(directory, local=folders[jax.process_index()]) as manager:
+        found, step = manager.resume(spread(0))
+    assert found["row"].value == step + jax.process_index() and found["table"].tolist() == [step] * 3
+    return step

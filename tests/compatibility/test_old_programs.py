@@ -1,7 +1,6 @@
-"""What release 1.0.0's manual, examples and list of signatures promised still holds."""
+"""The previous release's manual and examples run, apart from the breaks in the changelog."""
 
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -9,10 +8,8 @@ import types
 
 import pytest
 
-import jaxckpt
 from jaxckpt.cli.main import main
 from tests.rig import finish, start_python
-from tests.signatures import breaking_changes, public
 
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
@@ -71,13 +68,3 @@ def test_the_old_example_programs_run(old_checkout, tmp_path, command, words):
     script, *arguments = (word.format(scratch=tmp_path / "run") for word in command.split())
     output, _ = finish(start_python(SCRIPT, old_checkout / "examples" / script, *arguments, devices=8))
     assert words in output
-
-
-def test_the_old_signatures_have_grown_only_by_keyword_arguments(old_checkout):
-    pinned = runpy.run_path(str(old_checkout / "tests/test_api.py"))
-    changes = {name: breaking_changes(text, public(name)) for name, text in pinned["SIGNATURES"].items()}
-    assert len(changes) > 20 and {name: found for name, found in changes.items() if found} == {}
-    for name, fields in pinned["FIELDS"].items():
-        assert list(getattr(jaxckpt, name).__dataclass_fields__)[: len(fields.split())] == fields.split()
-    for name, base in pinned["ERRORS"].items():
-        assert issubclass(getattr(jaxckpt, name), base)

@@ -102,8 +102,68 @@ def _check_run(root, notes, may_lose):
     return step
 
 
+def _prepare_three(root, options):
+    with jaxckpt.CheckpointManager(root / "run", options=options) as manager:
+        for step in (1, 2, 3):
+            manager.save(step, state(step), metrics={"loss": step}, files={"note": str(step)})
+
+
+def _rewind(root, options):
+    jaxckpt.CheckpointManager(root / "run", options=options).rewind(1)
+    note(SAVED)
+
+
+def _check_rewind(root, notes):
+    with jaxckpt.CheckpointManager(root / "run", options=checker.ONE_THREAD) as manager:
+        assert [checker.visible(manager.path(step)) for step in (1, 2, 3)] == [1, 2, 3]
+        tree, step = manager.resume(None)
+        assert checker.assert_state(tree) == step and step in ({1} if SAVED in notes else {1, 3})
+        assert manager.steps() == [1, 2, 3][:step]
+        manager.rewind(2)
+        assert manager.steps() == [1, 2]
+    return step
+
+
+SLIM = {"scale": checker.SHAPES["scale"], "w": checker.SHAPES["w"]}  # half of a pack, and two files
+
+
+def _slim(root, options):
+    with jaxckpt.CheckpointManager(
+        root / "run", slim=["step", *SLIM], keep_every=2, options=options
+    ) as manager:
+        manager.save(4, state(4), metrics={"loss": 4}, files={"note": "4"})
+        manager.wait()
+        note(SAVED)
+
+
+def _prepare_one(root, options):
+    with jaxckpt.CheckpointManager(root / "run", options=options) as manager:
+        manager.save(2, state(2), metrics={"loss": 2}, files={"note": "2"})
+
+
+def _check_slim(root, notes):
+    with jaxckpt.CheckpointManager(root / "run", slim=["step", *SLIM], options=checker.ONE_THREAD) as manager:
+        steps = manager.steps()
+        assert steps == [2, 4] or (steps == [2] and SAVED not in notes)
+        for step in steps:
+            listed = jaxckpt.inspect(manager.path(step))
+            assert (
+                checker.visible(manager.path(step), checker.SHAPES if "bias" in listed.leaves else SLIM)
+                == step
+            )
+            assert manager.metrics(step) == {"loss": step} and list(listed.files) == ["note"]
+        tree, step = manager.resume(None)
+        assert checker.assert_state(tree) == step == steps[-1]
+        manager.save(5, state(5))
+    assert checker.visible(root / "run/2", SLIM) == 2
+    assert sorted(int(folder.parent.name) for folder in root.glob("run/*/data-*")) == [*steps, 5]
+    return step
+
+
 FIRST = Scenario("first", lambda root, options: None, _save, _check_first, 1)
 OVERWRITE = Scenario("overwrite", _prepare_overwrite, _overwrite, _check_overwrite, 1)
 RETENTION = Scenario("retention", _prepare_run, _retain, lambda *args: _check_run(*args, may_lose=True), 4)
 SWEEP = Scenario("sweep", _prepare_dead_attempts, _sweep, lambda *args: _check_run(*args, may_lose=False), 4)
-SCENARIOS = (FIRST, OVERWRITE, RETENTION, SWEEP)
+REWIND = Scenario("rewind", _prepare_three, _rewind, _check_rewind, 1)
+SLIMMING = Scenario("slimming", _prepare_one, _slim, _check_slim, 4)
+SCENARIOS = (FIRST, OVERWRITE, RETENTION, SWEEP, REWIND, SLIMMING)

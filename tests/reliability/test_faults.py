@@ -1,4 +1,4 @@
-"""A crash, and an error, at every file operation of a first save, an overwrite, retention and the sweep."""
+"""A crash, and an error, at every file operation of a save, retention, the sweep, a rewind and slimming."""
 
 import contextlib
 import errno

@@ -15,6 +15,7 @@ import jaxckpt
 from jaxckpt.cli import clean
 from jaxckpt.format import layout
 from jaxckpt.format.layout import UNFINISHED
+from jaxckpt.storage import commit
 from jaxckpt.storage.locate import open_store
 from tests.reliability import checker
 from tests.reliability.checker import contents, counts, options, rebuild, some
@@ -56,6 +57,32 @@ class Train(NamedTuple):
                 manager.delete(step)
             tree = checker.state(self.value, SHAPES)
             manager.save(self.step, tree, metrics={"value": self.value}, overwrite=self.overwrite)
+
+
+class Slim(NamedTuple):
+    """A job that saves one step, keeps all, and slims the others."""
+
+    step: int
+    value: int
+    overwrite: bool = False
+
+    def __call__(self, run, settings):
+        with jaxckpt.CheckpointManager(run, slim=["step", "w"], options=settings) as manager:
+            manager.save(self.step, checker.state(self.value, SHAPES), metrics={"value": self.value})
+
+
+class Rewind(NamedTuple):
+    target: int
+
+    def __call__(self, run, settings):
+        jaxckpt.CheckpointManager(run, options=settings).rewind(self.target)
+
+
+class Score(NamedTuple):
+    scored: int
+
+    def __call__(self, run, settings):
+        jaxckpt.CheckpointManager(run, options=settings).set_metrics(self.scored, {"score": 1})
 
 
 class Copy(NamedTuple):
@@ -106,6 +133,12 @@ RACES = [
     Race("uploads", (100,), Train(200, 1, tier=True), Train(110, 2, tier=True)),
     Race("one copy twice", (100,), Copy(200, 1), Copy(200, 2)),
     Race("a copy and the sweep", (100,), Copy(200, 1), Train(110, 2)),
+    Race("rewind and retention", (90, 100), Rewind(90), Train(200, 1)),
+    Race("rewind and slimming", (90, 100), Rewind(90), Slim(200, 1)),
+    Race("two rewinds", (80, 90, 100), Rewind(80), Rewind(90)),
+    Race("slimming and an overwrite", (100,), Slim(200, 1), Save(100, 2, True)),
+    Race("slimming and a deletion", (90, 100), Slim(200, 1), Delete(90)),
+    Race("slimming and a score", (100,), Slim(200, 1), Score(100)),
 ]
 ORDERS = [
     pytest.param(race, frozen, other, id=f"{race.name}, {which}")
@@ -140,10 +173,13 @@ def outcome(writer, run, settings, environment=None):
 
 
 def values(run):
-    """The value of each step that is visible. Each must be whole, and have its own metrics."""
-    manager = jaxckpt.CheckpointManager(run, options=checker.ONE_THREAD)
-    found = {step: checker.assert_state(manager.load(step, to="numpy"), SHAPES) for step in manager.steps()}
-    assert all(manager.metrics(step) in ({}, {"value": value}) for step, value in found.items())
+    """The value of each step that is visible. Each must be whole or slim, and have its own metrics."""
+    manager, found = jaxckpt.CheckpointManager(run, options=checker.ONE_THREAD), {}
+    for step in manager.steps():
+        tree = manager.load(step, to="numpy")
+        slim = commit.current(open_store(manager.path(step), checker.ONE_THREAD)).slim
+        found[step] = checker.assert_state(tree, {"w": SHAPES["w"]} if slim else SHAPES)
+        assert manager.metrics(step) in ({}, {"value": found[step]}, {"value": found[step], "score": 1})
     return found
 
 
@@ -162,12 +198,23 @@ def check(run, errors, first, during):
     for writer, error in errors.items():
         [rival] = errors.keys() - {writer}
         if isinstance(error, jaxckpt.CheckpointExistsError):
-            assert errors[rival] is None and rival.step == writer.step
+            below = "below the latest" in str(error)
+            assert errors[rival] is None and (
+                rival.step > writer.step if below else rival.step == writer.step
+            )
         elif isinstance(error, jaxckpt.CheckpointNotFoundError):
-            assert deleted
+            assert deleted or (isinstance(writer, Rewind) and isinstance(rival, Train))
         elif error:
-            assert "Another writer" in str(error), error
-        elif isinstance(writer, Save | Train | Copy) and found.get(writer.step) != writer.value:
+            assert "Another writer" in str(error) or (isinstance(rival, Slim) and "slim" in str(error)), error
+        elif isinstance(writer, Rewind):
+            assert 100 not in found and max(found) in (writer.target, rival[0])
+        elif isinstance(writer, Score):
+            assert jaxckpt.CheckpointManager(run).metrics(writer.scored)["score"] == 1, "a metric was lost"
+        elif isinstance(writer, Delete):
+            assert writer.deleted not in found or not isinstance(rival, Slim), "a deleted step came back"
+        elif isinstance(rival, Rewind):
+            assert checker.visible(f"{run}/{writer.step}", SHAPES) == writer.value, f"{writer} was lost"
+        elif isinstance(writer, Save | Train | Slim | Copy) and found.get(writer.step) != writer.value:
             replaced = writer.step in found and found[writer.step] == getattr(rival, "value", None)
             passed = isinstance(rival, Train) and not errors[rival] and max(found) > writer.step
             assert (replaced and rival.overwrite) or passed or writer.step in deleted, f"{writer} was lost"

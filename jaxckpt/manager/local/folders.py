@@ -6,6 +6,7 @@ which describes them. Processes on one host may share `local`.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import logging
@@ -160,11 +161,16 @@ class Lock:
             if create:
                 os.makedirs(run.url, exist_ok=True)
             descriptor = os.open(run.url, os.O_RDONLY)
-            self.release = weakref.finalize(self, os.close, descriptor)
+            self.release = weakref.finalize(self, _close, descriptor)
             _locks.add(self)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
         except (ImportError, OSError) as error:
             self.refused = isinstance(error, BlockingIOError)
+
+
+def _close(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        os.close(descriptor)
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
