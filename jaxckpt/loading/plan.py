@@ -163,7 +163,14 @@ class LoadPlan:
             elements = most // (passing or itemsize)
             # Without stored chunks, cut at the edges of row shards, so that fewer shards arrive in parts.
             in_rows = place.through_slots and place.shard_shape[1:] == leaf.info.shape[1:]
-            cuts = tiles(hull, chunk or (place.shard_shape if in_rows else leaf.info.shape), elements)
+            grid = chunk or (place.shard_shape if in_rows else leaf.info.shape)
+            cuts = tiles(hull, grid, elements)
+            if (
+                place.through_slots
+                and not in_order
+                and all(c and s % c == 0 for s, c in zip(place.shard_shape, grid))
+            ):
+                cuts = _alike(place, grid, elements)
             if alone:
                 needed = [box for part in apart if (box := intersect(part, hull)) is not None]
                 cuts = (((), tile) for box in needed for tile in slabs(box, elements))
@@ -199,6 +206,14 @@ def _parts(origin: Origin, saved: Shape, shape: Shape) -> tuple[Box, ...]:
     puts = [box_of(s.put) for s in origin.segments] if isinstance(origin, Assembled) else [whole(saved)]
     added = [(*whole(saved[:n]), (saved[n], shape[n]), *whole(shape[n + 1 :])) for n in range(len(shape))]
     return (*puts, *added)
+
+
+def _alike(place: Destination, chunk: Shape, elements: int) -> Iterator[tuple[Shape | None, Box]]:
+    """As `tiles`, for shards that share no chunk. All are cut alike, so that the same programs serve them."""
+    for n, box in enumerate(place.boxes):
+        for cell, tile in tiles(whole(place.shard_shape), chunk, elements):
+            moved = tuple([(at + start, at + stop) for (at, _), (start, stop) in zip(box, tile)])
+            yield cell and (n, *cell), moved
 
 
 def _in_parts(place: Destination) -> Destination:
