@@ -19,10 +19,8 @@ from jaxckpt.format.manifest import Manifest, decode_manifest, encode_manifest
 from jaxckpt.format.nodes import ArrayRef, Branch
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import cell_box
-from jaxckpt.plan.chunks import chunk_shape
-from jaxckpt.plan.objects import count_objects
 from jaxckpt.plan.reads import plan_reads
-from jaxckpt.plan.writes import Grid, assign, files, shares
+from jaxckpt.plan.writes import Grid, assign, chunk_shape, count_objects, files, shares
 from jaxckpt.sources.own import stored_array
 
 PROCESSES, EACH = 128, 8

@@ -26,8 +26,7 @@ import numpy as np
 from jax.experimental.layout import Format
 
 from jaxckpt.devices import hardware, pinned, transfers
-from jaxckpt.devices.jax_internals import shard_arrays
-from jaxckpt.devices.shards import is_row_major
+from jaxckpt.devices.jax_internals import is_row_major, shard_arrays
 from jaxckpt.runtime import memory
 
 GIB = 2**30

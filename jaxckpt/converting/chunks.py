@@ -15,8 +15,7 @@ from jaxckpt.format.compression import Codec
 from jaxckpt.loading.read import Values, values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, cell_box, grid_shape, intersect, whole
-from jaxckpt.plan.chunks import chunk_shape
-from jaxckpt.plan.writes import File, Grid, everything
+from jaxckpt.plan.writes import File, Grid, chunk_shape, everything
 from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.saving.staging import Staging

@@ -20,6 +20,7 @@ from jaxckpt.devices import hardware
 
 _log = logging.getLogger("jaxckpt")
 _SAMPLE = np.arange(3, dtype=np.int32)
+_layouts: dict[Any, bool] = {}
 _Assemble = Callable[[tuple[int, ...], Sharding, Sequence[Any], Sequence[Any], bool, bool], jax.Array]
 
 
@@ -35,6 +36,19 @@ def host_value(shard: Any) -> npt.NDArray[Any]:
     if _works(_probe_value):
         return shard._single_device_array_to_np_array_did_copy()[0]  # type: ignore[no-any-return]
     return np.asarray(shard)
+
+
+def is_row_major(array: Any) -> bool:
+    """Whether its shards' axes lie in memory in their own order."""
+    if not _works(_probe_layout):
+        return _in_order(array.format.layout)
+    if (known := _layouts.get(layout := array._pjrt_layout)) is None:
+        known = _layouts[layout] = _in_order(array.format.layout)
+    return known
+
+
+def _in_order(layout: Any) -> bool:
+    return layout is None or list(layout.major_to_minor) == sorted(layout.major_to_minor)
 
 
 def copy_all(shards: Sequence[jax.Array], places: Sequence[Sharding]) -> list[jax.Array]:
@@ -82,6 +96,11 @@ def _probe_value(sample: Any) -> bool:
     """Array._single_device_array_to_np_array_did_copy"""
     value = sample._single_device_array_to_np_array_did_copy()[0]
     return isinstance(value, np.ndarray) and np.array_equal(value, _SAMPLE)
+
+
+def _probe_layout(sample: Any) -> bool:
+    """Array._pjrt_layout"""
+    return len({sample._pjrt_layout, sample._pjrt_layout}) == 1
 
 
 def _probe_copy(sample: Any) -> bool:

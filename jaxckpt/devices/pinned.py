@@ -55,7 +55,7 @@ class _Pools:
     def __init__(self) -> None:
         self.of: dict[Device, _Pool] = {}  # the GPUs that this process has saved from or loaded to
         self.size = 0  # what snapshots have been allowed to grow each to
-        self.overflowed = self.warned = False
+        self.overflowed = self.refused = False
         self.passing: set[object] = set()  # the transfers that are about to give memory back
         self.lock = threading.Lock()  # entered directly, since Ctrl-C can leave a Condition locked
         self.changed = threading.Condition(self.lock)
@@ -96,7 +96,8 @@ class Ring:
         with _pools.lock:
             (ring, size), gpus = self._sizes(), len(_pools.of)
             ordinary = others + max(wanted - gpus * (_usable(2 * size) - _usable(ring)), 0)
-            if _pools.overflowed and 2 * size <= _largest_pool() and 2 * size * gpus + ordinary <= self.room:
+            fits = 2 * size <= _largest_pool() and 2 * size * gpus + ordinary <= self.room
+            if fits and _pools.overflowed and not _pools.refused:
                 _pools.size = max(_pools.size, 2 * size)
             _pools.overflowed = False
 
@@ -113,7 +114,7 @@ class Ring:
                 if (cost := _cost(nbytes, size)) <= room[device]:
                     room[device] -= cost
                     costs[at] = cost
-                elif _pools.of[device].ceiling > size:
+                else:
                     _pools.overflowed = True
             if not costs:
                 return {}
@@ -234,8 +235,8 @@ def _refused(used: Mapping[Device, int], error: Exception) -> None:
     """XLA waits for seconds before each refusal, so these pools are never again asked for more than that."""
     for device, nbytes in used.items():
         _pools.of[device].ceiling = min(_pools.of[device].ceiling, nbytes)
-    if not _pools.warned:
-        _pools.warned = True
+    if not _pools.refused:
+        _pools.refused = True
         _log.warning("Pinned memory is not available, so transfers will be slower. %s", str(error))
 
 

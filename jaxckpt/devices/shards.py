@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxckpt.devices import hardware, transfers
 from jaxckpt.devices.hardware import Device
-from jaxckpt.devices.jax_internals import host_value, shard_arrays
+from jaxckpt.devices.jax_internals import host_value, is_row_major, shard_arrays
 from jaxckpt.devices.pinned import Ring, expect, host_copy, row_major
 from jaxckpt.devices.shardings import shards_of
 from jaxckpt.devices.transfers import Values
@@ -65,7 +65,7 @@ class HostShards:
 
     def _look(self, shards: Sequence[int]) -> dict[int, Any]:
         replicas, view = self._replicas, self._view
-        if shards and self._array.is_fully_replicated:
+        if shards and len(replicas) == 1 and self._array.is_fully_replicated:
             return {0: host_value(self._array)}  # avoids creating an array for each replica
         arrays = shard_arrays(self._array)
         try:
@@ -199,11 +199,6 @@ def reader_for(array: jax.Array, ring: Ring) -> Reader:
         return functools.partial(OffloadedShards, replicas, shards.devices, ring)
     expect(shards.devices)
     return copied
-
-
-def is_row_major(array: Any) -> bool:
-    layout = array.format.layout if array.ndim > 1 else None
-    return layout is None or bool(layout.major_to_minor == tuple(range(array.ndim)))
 
 
 def _corner(slices: Slices) -> Shape | None:

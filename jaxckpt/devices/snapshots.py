@@ -17,8 +17,9 @@ import numpy as np
 
 from jaxckpt.devices import hardware, transfers
 from jaxckpt.devices.hardware import Device
+from jaxckpt.devices.jax_internals import is_row_major
 from jaxckpt.devices.pinned import Ring
-from jaxckpt.devices.shards import DeviceShards, OffloadedShards, Slices, is_row_major
+from jaxckpt.devices.shards import DeviceShards, OffloadedShards, Slices
 from jaxckpt.runtime.streaming import batched, round_robin
 from jaxckpt.runtime.workers import Workers
 

@@ -13,7 +13,7 @@ from jaxckpt.format.paths import array_paths
 from jaxckpt.loading.read import fresh_memory, in_batches, schedule
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Box, Shape, cell_box, cells, intersect, slabs, tiles, volume, whole
-from jaxckpt.plan.chunks import CHUNK_TARGET
+from jaxckpt.plan.writes import CHUNK_TARGET
 from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.runtime.workers import concurrently

@@ -1,9 +1,10 @@
-"""Decides which process writes each chunk, and into which file."""
+"""Cuts arrays into chunks, and decides which process writes each, and into which file."""
 
 from __future__ import annotations
 
 import collections
 import functools
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,47 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from jaxckpt.format import limits
 from jaxckpt.plan.boxes import Shape, grid_shape
 
+_log = logging.getLogger("jaxckpt")
 Ints = npt.NDArray[np.intp]
+CHUNK_TARGET = 32 * 2**20
+_TOO_FINE = 32  # a divisor that gives chunks this many times under the target is skipped
 _SMALLEST_PACK = 16 * 2**20
 _PACKS = 8  # enough to write in parallel
+MANY = 50_000  # a new GCS bucket takes about 1,000 writes a second
+_SUGGESTED = 16 * 2**20
+_warned = False
+
+
+@functools.lru_cache(maxsize=4096)
+def chunk_shape(shape: Shape, shard: Shape, itemsize: int, target: int = CHUNK_TARGET) -> Shape:
+    """Chunks of about `target` bytes or less, none of which crosses from one shard into another.
+
+    Leading axes are cut first, which keeps each chunk contiguous in its shard.
+    """
+    if 0 in shape:
+        return (1,) * len(shape)
+    chunk = list(shard)
+    # The second pass is for sharded extents with no useful divisor, such as a large prime.
+    for most, finest in ((target, target // _TOO_FINE), (limits.CHUNK_BYTES, 0)):
+        for axis, extent in enumerate(chunk):
+            nbytes = math.prod(chunk) * itemsize
+            if nbytes <= most:
+                break
+            row = nbytes // extent
+            chunk[axis] = _cut(extent, max(most // row, 1), finest // row, may_pad=shard[axis] == shape[axis])
+    return tuple(chunk)
+
+
+def _cut(extent: int, most: int, least: int, *, may_pad: bool) -> int:
+    low = [n for n in range(1, math.isqrt(extent) + 1) if extent % n == 0]
+    divisors = low + [extent // n for n in reversed(low)]
+    best = max(n for n in divisors if n <= most)
+    if may_pad and 2 * best < most:
+        return -(-extent // -(-extent // most))
+    return best if best >= least else min(n for n in divisors if n > most)
 
 
 class Chunk(NamedTuple):
@@ -198,3 +235,38 @@ def files(arrays: Iterable[tuple[int, Share, bool]], largest_pack: int) -> Itera
     for array, share, packed in sorted(arrays, key=lambda entry: -entry[1].grid.chunk_bytes):
         for chunk in () if packed else share.chunks:
             yield File(False, [(array, chunk)])
+
+
+def count_objects(grids: Sequence[Grid], process_count: int, pack_below: int, largest_pack: int) -> int:
+    """About how many files all the processes write, if each has an equal part of the packed chunks."""
+    alike = collections.Counter(grids)
+    own = sum(n * (grid.count + 1) for grid, n in alike.items() if grid.chunk_bytes >= pack_below)
+    packed = [
+        (n * g.count, g.chunk_bytes) for g, n in alike.items() if g.count and g.chunk_bytes < pack_below
+    ]
+    if not packed:
+        return own
+    writers = min(process_count, sum(count for count, _ in packed))
+    most = pack_size(sum(count * size for count, size in packed) // writers, largest_pack)
+    packs = sum(count / max(most // max(size, 1), 1) for count, size in packed)
+    return own + writers * math.ceil(packs / writers)
+
+
+def warn_if_many(grids: Sequence[Grid], process_count: int, pack_below: int, largest_pack: int) -> None:
+    """Warn, once in the life of this process, of a save that makes more than `MANY` files."""
+    global _warned
+    if _warned or (count := count_objects(grids, process_count, pack_below, largest_pack)) <= MANY:
+        return
+    _warned = True
+    # Packs grow with `pack_below`, as far as memory allows.
+    larger = count_objects(grids, process_count, _SUGGESTED, max(largest_pack, 4 * _SUGGESTED))
+    if pack_below < _SUGGESTED and larger < count:
+        remedy = f"With Options(pack_below=16 * 2**20) it would make about {larger:,}."
+    else:
+        remedy = "A larger Options(pack_below=...) puts more of its chunks in shared files."
+    _log.warning(
+        "This save makes about %s files. Storage limits how many are created each second, so their number "
+        "may set its speed. %s Packed arrays are not Zarr arrays on disk; jaxckpt.open_zarr reads them.",
+        f"{count:,}",
+        remedy,
+    )

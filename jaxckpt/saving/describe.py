@@ -17,14 +17,15 @@ from jaxckpt.format.arrays import ArrayInfo, MeshSpec
 from jaxckpt.format.node_codec import decode_value, encode_value
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
-from jaxckpt.plan.chunks import chunk_shape
-from jaxckpt.plan.writes import Grid
+from jaxckpt.plan.writes import Grid, chunk_shape
 from jaxckpt.processes.group import ProcessGroup
 from jaxckpt.saving.files import Files, checked_files
 from jaxckpt.saving.plan import Array, SavePlan, chunk_target, plan_save
 from jaxckpt.saving.staging import ShardSource, Staging
 from jaxckpt.storage.base import Store
 from jaxckpt.tree.describe import describe
+
+_NUMPY = np.ndarray, np.generic
 
 
 class _Kind(NamedTuple):
@@ -54,7 +55,7 @@ def describe_save(
     sources: list[ShardSource] = []
     for index, (value, keys) in enumerate(zip(values, all_keys)):
         together = group.count if index < shared else 1
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, _NUMPY):
             info = array_info(value, keys, groups)
             grid = _grid(value.shape, value.shape, value.itemsize, (tuple(range(together)),), target)
             arrays.append(Array(keys, info, grid, together > 1))

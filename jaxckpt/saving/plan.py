@@ -13,8 +13,7 @@ from jaxckpt.format.arrays import ArrayInfo, ArrayRecord
 from jaxckpt.format.compression import Codec, codec_for
 from jaxckpt.format.nodes import Node
 from jaxckpt.options import Options
-from jaxckpt.plan.chunks import CHUNK_TARGET
-from jaxckpt.plan.writes import File, Grid, Share, everything, planned_files, shares
+from jaxckpt.plan.writes import CHUNK_TARGET, File, Grid, Share, everything, planned_files, shares
 from jaxckpt.reporting.text import array_text
 from jaxckpt.saving.files import check_sizes
 from jaxckpt.storage.base import Store

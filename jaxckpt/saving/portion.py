@@ -17,7 +17,7 @@ from jaxckpt.format.limits import field
 from jaxckpt.format.manifest import FileRecord, Manifest, decode_files, encode_files, encode_manifest
 from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
 from jaxckpt.format.nodes import Node, own_parts
-from jaxckpt.plan.objects import warn_if_many
+from jaxckpt.plan.writes import warn_if_many
 from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.saving.attempt import Output
 from jaxckpt.saving.files import write_files

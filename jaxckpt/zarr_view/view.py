@@ -22,7 +22,7 @@ from jaxckpt.format.nodes import ArrayRef
 from jaxckpt.format.paths import leaves
 from jaxckpt.options import Options, or_default
 from jaxckpt.plan.boxes import Shape, cell_box, cells, grid_shape, intersect, whole, within
-from jaxckpt.plan.chunks import chunk_shape
+from jaxckpt.plan.writes import chunk_shape
 from jaxckpt.sources.base import Fill, Reader, Source
 from jaxckpt.sources.current import read_current
 from jaxckpt.storage.base import Bytes

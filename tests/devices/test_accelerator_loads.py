@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import jaxckpt
 from jaxckpt import Options
-from jaxckpt.loading import buffers
+from jaxckpt.loading import transfer
 from tests.accelerator import accelerators, compilations
 from tests.rig import MIB, abstract, assert_holds, mesh_of, on, ramp, watching
 from tests.strategies import random_array
@@ -79,8 +79,8 @@ def test_slots_are_few_pinned_and_used_again(tmp_path, monkeypatch):
 
 
 def test_the_simulation_shows_a_slot_that_is_used_again_too_early(saved, monkeypatch):
-    real = buffers.Slots.give
-    monkeypatch.setattr(buffers.Slots, "give", lambda self, slot, arrays: real(self, slot, []))
+    real = transfer.Slots.give
+    monkeypatch.setattr(transfer.Slots, "give", lambda self, slot, arrays: real(self, slot, []))
     with accelerators():
         assert not np.array_equal(jaxckpt.load(saved, to=jax.devices()[0], options=TIGHT)["w"], W)
 

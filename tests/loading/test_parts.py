@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxckpt
 from jaxckpt import Options
-from jaxckpt.loading.buffers import Buffers
+from jaxckpt.loading.transfer import Buffers
 from tests.accelerator import accelerators
 from tests.rig import MIB, abstract, assert_holds, mesh_of, on, ramp, recorded_reads
 

@@ -10,9 +10,8 @@ from bench.scale import PROCESSES, model
 from jaxckpt import Options
 from jaxckpt.format import layout
 from jaxckpt.format.nodes import Value
-from jaxckpt.plan import objects
-from jaxckpt.plan.objects import count_objects, warn_if_many
-from jaxckpt.plan.writes import files, shares
+from jaxckpt.plan import writes
+from jaxckpt.plan.writes import count_objects, files, shares, warn_if_many
 from jaxckpt.saving.plan import Array, plan_save
 from jaxckpt.storage.locate import open_store
 
@@ -27,7 +26,7 @@ def grids():
 
 @pytest.fixture(autouse=True)
 def not_yet_warned(monkeypatch):
-    monkeypatch.setattr(objects, "_warned", False)
+    monkeypatch.setattr(writes, "_warned", False)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,7 @@ def test_the_replicated_70b_plan_makes_under_20_000_objects_in_a_bucket_when_pac
 
 
 def test_a_save_warns_with_its_count(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(objects, "MANY", 15)
+    monkeypatch.setattr(writes, "MANY", 15)
     with caplog.at_level(logging.WARNING, "jaxckpt"):
         jaxckpt.save(tmp_path / "packed", [np.ones(3)] * 10)
         assert not caplog.messages

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxckpt.plan.boxes import cell_box, slabs, volume, whole, within
-from jaxckpt.plan.chunks import CHUNK_TARGET, chunk_shape
-from jaxckpt.plan.writes import Grid, assign, everything, files, shares
+from jaxckpt.plan.writes import CHUNK_TARGET, Grid, assign, chunk_shape, everything, files, shares
 
 
 def axes(extents):

@@ -22,7 +22,7 @@ import numpy.typing as npt
 
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.plan.boxes import Box, Shape, cell_box, grid_shape, intersect, slabs, volume
-from jaxckpt.plan.chunks import chunk_shape
+from jaxckpt.plan.writes import chunk_shape
 
 Grid = npt.NDArray[np.int32]
 UNSHARED = -1
