@@ -24,7 +24,9 @@ from jaxckpt.tree.unsaved import left_out_of
 _SHOWN = 10
 
 
-def check_agreement(group: ProcessGroup, plan: SavePlan, staging: Staging, url: str, overwrite: bool) -> None:
+def check_agreement(
+    group: ProcessGroup, plan: SavePlan, staging: Staging, url: str, overwrite: bool, files: Sequence[str]
+) -> None:
     """Raise on every process if any differs. Only a digest is sent, unless there is a difference to name."""
     options = plan.options
     root = without_parts(plan.root)
@@ -38,7 +40,7 @@ def check_agreement(group: ProcessGroup, plan: SavePlan, staging: Staging, url: 
     }
     arrays = [_array_text(plan.arrays[index], index, staging, group) for index in range(plan.shared)]
     structure = _digest(encode_node(root))
-    if group.agree(_digest([call, arrays, structure]), lambda digests: len(set(digests)) == 1):
+    if group.agree([_digest([call, arrays, structure]), files], _are_alike):
         return
     tree = {path: f"the unsaved {checksum}" for path, checksum in left_out_of(root).items()}
     for leaf in leaves(root):
@@ -50,6 +52,18 @@ def check_agreement(group: ProcessGroup, plan: SavePlan, staging: Staging, url: 
                 leaf.node.value if isinstance(leaf.node, Value) else leaf.node, encode_node(leaf.node)
             )
     group.agree([call, tree], _raise_differences)
+
+
+def _are_alike(views: Sequence[Any]) -> bool:
+    """Each view is a digest, and the names in `files`. Only process 0's files are saved."""
+    saved = set(views[0][1])
+    for index, (_, names) in enumerate(views):
+        if lost := [name for name in names if name not in saved]:
+            raise CoordinationError(
+                f"Process {index} has {lost[0]!r} in `files`, but only the files of process 0 are saved.",
+                remedy="Pass it on process 0, or put its bytes in the tree, in jaxckpt.PerProcess(...).",
+            )
+    return len({digest for digest, _ in views}) == 1
 
 
 def _check_spread(array: Array, group: ProcessGroup) -> None:

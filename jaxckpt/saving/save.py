@@ -157,7 +157,7 @@ class Save:
             self.group.poll()
             self.operation.emit("compare")
             if self.group.count > 1:
-                check_agreement(self.group, self.plan, self.staging, self.store.url, overwrite)
+                check_agreement(self.group, self.plan, self.staging, self.store.url, overwrite, self._files)
             yield
 
     def write_and_commit(self, attempt: Attempt) -> None:
@@ -186,6 +186,7 @@ class Save:
                 tree, metadata, files, self.store, self.group, self.options
             )
             self._held.callback(self.staging.close)
+            self._files = [str(name) for name in files or ()]
             self.group.moved = self._held.enter_context(contextlib.closing(pending.Progress(operation))).moved
             prepare(self)
             operation.total = self.plan.nbytes

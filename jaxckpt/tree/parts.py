@@ -156,7 +156,7 @@ def _always_empty(functions: Sequence[Callable[[Any], Any]], info: ArrayInfo, sh
 
         traced = jax.eval_shape(
             lambda x: functools.reduce(lambda value, function: function(value), functions, x),
-            jax.ShapeDtypeStruct(info.shape, info.dtype),  # type: ignore[no-untyped-call]
+            jax.ShapeDtypeStruct(info.shape, jax.dtypes.canonicalize_dtype(info.dtype)),  # type: ignore[no-untyped-call]
         )
     except Exception:
         return False

@@ -25,3 +25,14 @@ def test_the_files_are_those_of_process_0(pair, tmp_path):
     pair.run(save_with, tmp_path / "c", tmp_path / "source")
     files = jaxckpt.inspect(tmp_path / "c").files
     assert {name: Path(where).read_text() for name, where in files.items()} == {"f": "text", "who": "0"}
+
+
+def save_own(path):
+    with pytest.raises(jaxckpt.CoordinationError, match=r"Process 1 has 'loader-1' in `files`"):
+        jaxckpt.save(path, {"x": 1}, files={f"loader-{jax.process_index()}": "position"})
+    jaxckpt.save(path, {"x": 1}, files=None if jax.process_index() else {"config": "text"})
+
+
+def test_a_file_that_only_another_process_has_is_not_dropped(pair, tmp_path):
+    pair.run(save_own, tmp_path / "c")
+    assert list(jaxckpt.inspect(tmp_path / "c").files) == ["config"]

@@ -227,6 +227,18 @@ def test_what_layers_derive_or_store_themselves_is_loaded_even_after_predicting(
     np.testing.assert_array_equal(fresh.predict(X, verbose=0), model.predict(X, verbose=0))
 
 
+@pytest.mark.parametrize("format", ["orbax", "safetensors"])
+def test_a_state_loads_from_another_format(tmp_path, keras, format):
+    model, fresh = create(keras, "adam"), create(keras, "adam")
+    model.optimizer.build(model.trainable_variables)
+    randomized(model.optimizer.variables)
+    jaxckpt.export(tmp_path / "out", Stateful(model), format=format)
+    jaxckpt.load(tmp_path / "out", Stateful(fresh))
+    assert values(fresh.variables + fresh.optimizer.variables) == values(
+        model.variables + model.optimizer.variables
+    )
+
+
 def test_lora_stays_apart_from_the_kernel(tmp_path, keras):
     model, fresh = create(keras), create(keras)
     for each in (model, fresh):

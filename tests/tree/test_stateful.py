@@ -235,6 +235,9 @@ def test_each_process_gets_its_own_state_and_none_that_of_a_step_damaged_elsewhe
         assert cluster.run(load_grains, back / "2") == [own[2] for own in following]
         with pytest.raises(MismatchError, match=r"no process_0-of-1\.json\. Grain saved it from 2"):
             load_grains(back / "2")
+        like = {"data": PerProcess(Stateful(last := iter(dataset(1))), lambda states: states[-1]), "own": ...}
+        jaxckpt.load(back / "2", like)
+        assert take(last) == following[1][2]
 
         damage(run / "2")  # only process 0 reads that
         assert cluster.run(resume, run) == [(None, take(iter(dataset(seed)))) for seed in (0, 1)]
