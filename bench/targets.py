@@ -95,6 +95,8 @@ def _others(results: dict[str, Results]) -> Iterable[list[str]]:
                 each = median(new) / values(r, f"jaxckpt {scheme}", "GiB")[0]
                 yield _checked(f"{label}: client CPU for each GiB", each, " s")
                 yield _ratio(f"the same, against {PREVIOUS}'s", new, old, most=1.1)
+            ours, theirs = (values(r, f"{name} {scheme}", "load cpu") for name in ("jaxckpt", "tensorstore"))
+            yield _ratio("the same, against the tensorstore engine's", ours, theirs, most=1.1)
     if r := results.get("local_tier"):
         ours, plain = r["local"][0]["checkpoints"], r["without"][0]["checkpoints"]
         yield _checked("checkpoints with local, against none", ours / max(plain, 1), "x", least=5)
@@ -110,6 +112,11 @@ def _others(results: dict[str, Results]) -> Iterable[list[str]]:
         for figure in ("save", "load", "Orbax load"):
             raw, ours = (values(r, "jaxckpt", name) for name in (f"raw {figure}", figure))
             yield _ratio(f"{figure} rate on a slow link, against raw requests", raw, ours, least=0.9)
+        for figure in ("save", "load"):
+            hung, whole = (values(r, "jaxckpt", name) for name in (f"hanging {figure}", figure))
+            yield _ratio(f"{figure} time with 1% of requests hanging, against none", hung, whole, most=1.5)
+        opened = max(values(r, "manager", "connections"))
+        yield _checked("connections that a manager's later save opens", opened, "", most=0)
     if r := results.get("export"):
         peak = max(values(r, "native", "export MiB"))
         yield _checked("memory beyond the tree: llm export", peak, " MiB", most=256)

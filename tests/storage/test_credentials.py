@@ -96,7 +96,7 @@ def configure(s3, monkeypatch, tmp_path):
 @pytest.fixture
 def no_rest(monkeypatch):
     """Credentials are looked up whenever they are due, however long that took before."""
-    monkeypatch.setattr(retries, "REST", 0)
+    monkeypatch.setattr(retries, "LONGEST_REST", 0)
 
 
 def assert_works(store):
@@ -588,10 +588,10 @@ def test_a_urls_secret_reaches_every_file_on_its_host_and_no_message(web, secret
     caplog.set_level(logging.DEBUG, "jaxckpt")
     for path in ("model.safetensors.index.json", "run/7/params"):
         assert jaxckpt.load(url(path))["w"].tolist() == [0, 1, 2]
-    shown = [
-        repr(jaxckpt.inspect(url("run/7"))),
-        repr(jaxckpt.load_async(url("run/7")).wait()),
-    ]
+    with jaxckpt.CheckpointManager(url("run")) as manager:
+        assert manager.load(7)["params"]["w"].tolist() == [0, 1, 2]
+        assert jaxckpt.inspect(manager.path(7)).metrics == {"loss": 1}
+        shown = [repr(manager), repr(jaxckpt.inspect(url("run/7")))]
     for wrong in ("run/7/nothing", "run/7/manifest.msgpack", "nothing"):
         with pytest.raises(jaxckpt.CheckpointError) as caught:
             jaxckpt.load(url(wrong))

@@ -49,9 +49,7 @@ class AzureClient(Bucket):
         except RequestError as error:
             raise status_error(412) if "BlobAlreadyExists" in error.body else error from None
 
-    def put_parts(
-        self, path: str, parts: Iterable[bytes], new: bool, threads: int, clock: RetryClock
-    ) -> None:
+    def upload(self, path: str, parts: Iterable[bytes], new: bool, threads: int, clock: RetryClock) -> None:
         """obstore makes these requests, and times and retries them by itself."""
         raised: list[BaseException] = []
         first, limit = next(parts := iter(parts)), timedelta(seconds=min(clock.timeout / 2, 10**6))
@@ -63,10 +61,8 @@ class AzureClient(Bucket):
                 raised.append(error)
                 raise
 
-        retry = {"max_retries": clock.retries or RETRIES, "retry_timeout": 1.5 * limit}
-        store = Obstore(
-            "AzureStore", self.endpoint, {"timeout": limit}, retry_config=retry, **self._config
-        ).store
+        retry = {"retry_config": {"max_retries": clock.retries or RETRIES, "retry_timeout": 1.5 * limit}}
+        store = Obstore("AzureStore", self.endpoint, {"timeout": limit}, **retry, **self._config).store
         try:
             with translating():
                 store.put(path, watched(), use_multipart=True, chunk_size=len(first), max_concurrency=threads)
@@ -77,9 +73,8 @@ class AzureClient(Bucket):
     def copy(self, path: str, new_path: str, clock: RetryClock) -> None:
         size, deadline = self.stat(path, clock).size, time.monotonic() + clock.timeout
         self._ask(lambda store: store.copy_async(path, new_path), clock, "copy", size or 0)
-        while (
-            self.stat(new_path, clock).size != size
-        ):  # Azure may answer first. It is empty until it is whole
+        # Azure may answer before it has finished. The copy is empty until then.
+        while self.stat(new_path, clock).size != size:
             if time.monotonic() > deadline:
                 raise clock.expired()
             time.sleep(0.5)
@@ -106,19 +101,16 @@ class AzureClient(Bucket):
         if folders and self._hierarchical and not (below := self.page(prefix, "", None, clock))[1]:
             holding = {prefix + path[len(prefix) :].partition("/")[0] for path in below[0]}
             folders = [folder for folder in folders if folder in holding]
-        # Some tools store a folder as an empty file.
-        parents = {
-            file["path"][: slash.start()] for file in files for slash in re.finditer("/", file["path"])
-        }
-        entries = {
-            file["path"]: _entry(file) for file in files if file["size"] or file["path"] not in parents
-        }
+        entries = {file["path"]: _entry(file) for file in files}
+        for above in {path[: slash.start()] for path in entries for slash in re.finditer("/", path)}:
+            if above in entries and not entries[above].size:  # some tools store a folder as an empty file
+                del entries[above]
         more = not delimiter and not token and len(files) >= _PAGE
         return entries | {f"{folder}/": Entry() for folder in folders}, more
 
     def delete(self, path: str, tag: str | None, clock: RetryClock) -> None:
         """By a signed URL, since obstore sends no condition, and only batches, which Data Lake may refuse."""
-        import obstore
+        from obstore import sign_async
 
         if path.endswith("/") and not self._is_folder(path := path[:-1], clock):
             return
@@ -126,9 +118,7 @@ class AzureClient(Bucket):
         url = f"{self._config['endpoint']}/{self.endpoint.bucket}/{quote(path)}?{sas}"
         with ignoring(403):  # an identity needs a permission of its own to sign
             if not (sas or self.endpoint.anonymous):
-                url = self._ask(
-                    lambda store: obstore.sign_async(store, "DELETE", path, _VALID), clock, "sign"
-                )
+                url = self._ask(lambda store: sign_async(store, "DELETE", path, _VALID), clock, "sign")
             clock.call(lambda _: web.send(self.endpoint, "DELETE", url, {"If-Match": tag}), "DELETE")
             return
         self.delete_all([path], clock)
@@ -149,10 +139,8 @@ class AzureClient(Bucket):
             return error.body == NOT_A_FILE
         return False
 
-    def _ask(
-        self, request: Callable[[Any], Awaitable[T]], clock: RetryClock, kind: str, nbytes: int = 0
-    ) -> T:
-        answer: T = self.move(lambda engine: cast(Obstore, engine).ask(request, clock, kind, nbytes), clock)
+    def _ask(self, request: Callable[[Any], Awaitable[T]], clock: RetryClock, kind: str, size: int = 0) -> T:
+        answer: T = self.move(lambda engine: cast(Obstore, engine).ask(request, clock, kind, size), clock)
         return answer
 
     def _open_engine(self, keys: None) -> Obstore:

@@ -72,9 +72,7 @@ class Bucket(Client):
         """Write a file if it has this tag, or None for no condition. S3 gives the new tag."""
 
     @abstractmethod
-    def put_parts(
-        self, path: str, parts: Iterable[bytes], new: bool, threads: int, clock: RetryClock
-    ) -> None:
+    def upload(self, path: str, parts: Iterable[bytes], new: bool, threads: int, clock: RetryClock) -> None:
         """Write a file from parts of one size, but for the last. It is abandoned if `parts` raises.
 
         With `new` it ends on the condition that there is no such file, where the client can send that.

@@ -39,7 +39,8 @@ class Obstore:
         import obstore.store
 
         bundle = client.pop("ca_bundle", endpoint.ca_bundle)
-        client = {"allow_http": True, "timeout": timedelta(days=1000)} | client
+        plain = any(str(value).startswith("http://") for value in config.values())
+        client = {"allow_http": plain, "timeout": timedelta(days=1000)} | client
         with translating():
             if bundle:
                 client["root_certificate"] = Path(bundle).expanduser().read_bytes()

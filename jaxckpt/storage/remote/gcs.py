@@ -60,9 +60,7 @@ class GcsClient(Bucket):
         headers = {"Content-Type": "application/octet-stream", **_checksum(google_crc32c.value(data))}
         self._ask("POST", f"/upload{address}", clock, data, headers)
 
-    def put_parts(
-        self, path: str, parts: Iterable[bytes], new: bool, threads: int, clock: RetryClock
-    ) -> None:
+    def upload(self, path: str, parts: Iterable[bytes], new: bool, threads: int, clock: RetryClock) -> None:
         """A resumable upload, whose parts go in order. One that is never finished costs nothing."""
         address = self._address("/o", uploadType="resumable", name=path, ifGenerationMatch=0 if new else None)
         reply, _ = self._ask("POST", f"/upload{address}", clock, b"{}", {"Content-Type": "application/json"})
@@ -111,9 +109,8 @@ class GcsClient(Bucket):
     def _open_engine(self, token: Token | None) -> Engine:
         project = self.endpoint.user_project
         if self.endpoint.engine == "tensorstore" and token and token.tensorstore_finds_it:
-            return Tensorstore(
-                self.endpoint, "gcs", gcs_user_project={"project_id": project} if project else {}
-            )
+            payer = {"project_id": project} if project else {}
+            return Tensorstore(self.endpoint, "gcs", gcs_user_project=payer)
         return Obstore(
             "GCSStore",
             self.endpoint,
@@ -129,12 +126,8 @@ class GcsClient(Bucket):
         return f"/storage/v1{self._bucket}{name}?{given}".removesuffix("?")
 
     def _ask(self, method: str, address: str, clock: RetryClock, data: bytes = b"", headers: Any = ()) -> Any:
-        def request(token: Token | None) -> Any:
-            return web.send(
-                self.endpoint, method, self._api + address, _signature(token) | dict(headers), data
-            )
-
-        return clock.call(request, method, len(data))
+        send = functools.partial(web.send, self.endpoint, method, self._api + address, data=data)
+        return clock.call(lambda token: send(_signature(token) | dict(headers)), method, len(data))
 
     def _json(self, method: str, address: str, clock: RetryClock) -> Any:
         with contextlib.suppress(ValueError):

@@ -14,12 +14,13 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
+from jaxckpt.runtime.workers import new_future
 from jaxckpt.storage.remote.errors import RequestError
 
 T = TypeVar("T")
 RETRIES = 10  # about 30 seconds in all
 LEAST_PATIENCE = 2.0  # seconds, after which Amazon advises sending a small request again
-REST = 10  # times as long as a look-up of credentials took, before the next that is not due
+LONGEST_REST = 10.0  # seconds after a look-up of credentials that failed, or that followed a denial
 _SLOW_LINK = 2**23  # bytes a second for all requests together, until one of the size has been timed
 _SMALL = 2**16  # below this, a request's size does not show in its time
 _GRACE = 1.0  # for writes in flight to land when a queue closes, so that the clean-up finds their files
@@ -36,7 +37,7 @@ def likely_size(start: int, stop: int | None) -> int:
 
 def threaded(function: Callable[[Any], T], argument: Any) -> Future[T]:
     """Call a function on a thread of its own, so that it can be abandoned."""
-    future: Future[T] = Future()
+    future: Future[T] = new_future()
     future.set_running_or_notify_cancel()
 
     def work() -> None:
@@ -112,7 +113,7 @@ class Credentials:
                 except Exception as error:  # the libraries pass on those of programs, files and servers
                     self._failure = f"Could not get credentials: {error}"
                 if search or (self._failure and self._keys):  # it can take seconds, and every thread waits
-                    self._rest_until = began + REST * (time.monotonic() - began)
+                    self._rest_until = (now := time.monotonic()) + min(10 * (now - began), LONGEST_REST)
             # Keys are refreshed early, so the old ones serve until a server denies them.
             if self._failure and (search or not self._keys):
                 raise RequestError("credentials", self._failure, retries=RETRIES if self._keys else 3)
@@ -177,8 +178,9 @@ class RetryClock:
                     raise CancelledError
                 if self._left(began) < 0:
                     raise self.expired()
-                late = now - sent > backoff * min(pace.patience(kind, size), self.timeout / 2)
-                if late and pace.may_double(request):
+                waited = (now - sent) / backoff
+                late = waited > LEAST_PATIENCE and waited > pace.patience(kind, size)
+                if (late or waited > self.timeout / 2) and pace.may_double(request):
                     if last is not first:
                         last.cancel()
                     self.unanswered, last, sent, backoff = True, start(), now, 2 * backoff

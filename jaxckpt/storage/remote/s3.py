@@ -41,9 +41,8 @@ class S3Client(Bucket):
         self._botocore = functools.lru_cache(maxsize=1)(self._open_botocore)
 
     def get(self, path: str, start: int, stop: int | None, clock: RetryClock) -> tuple[bytes, Entry]:
-        reply = self._ask(
-            "get_object", clock, likely_size(start, stop), Key=path, **range_header(start, stop)
-        )
+        size, span = likely_size(start, stop), range_header(start, stop)
+        reply = self._ask("get_object", clock, size, Key=path, **span)
         if "ContentRange" not in reply:
             return reply["Body"][start:stop], Entry(len(reply["Body"]), reply.get("ETag"))
         return reply["Body"], Entry(int(reply["ContentRange"].rpartition("/")[2]), reply.get("ETag"))
@@ -52,9 +51,7 @@ class S3Client(Bucket):
         condition = {} if tag is None else {"IfNoneMatch": "*"} if tag == ABSENT else {"IfMatch": tag}
         return self._ask("put_object", clock, len(data), Key=path, Body=data, **condition).get("ETag")
 
-    def put_parts(
-        self, path: str, parts: Iterable[bytes], new: bool, threads: int, clock: RetryClock
-    ) -> None:
+    def upload(self, path: str, parts: Iterable[bytes], new: bool, threads: int, clock: RetryClock) -> None:
         def send(data: bytes, **part: Any) -> Any:
             return self._ask("upload_part", clock, len(data), Body=data, **part)
 
@@ -84,10 +81,7 @@ class S3Client(Bucket):
         try:
             self._ask("delete_object", clock, 0, Key=path, **({"IfMatch": tag} if tag else {}))
         except RequestError as error:
-            if not tag or error.status not in (
-                400,
-                501,
-            ):  # some servers refuse the condition that most ignore
+            if not tag or error.status not in (400, 501):  # from a server that knows no such condition
                 raise
             self.delete(path, None, clock)
 
@@ -108,13 +102,7 @@ class S3Client(Bucket):
         return super().move(request, clock)
 
     def _in_parts(
-        self,
-        path: str,
-        send: Callable[..., Any],
-        parts: Iterable[Any],
-        threads: int,
-        clock: RetryClock,
-        **end: Any,
+        self, path: str, send: Callable[..., Any], parts: Any, threads: int, clock: RetryClock, **end: Any
     ) -> None:
         upload = {"Key": path, "UploadId": self._ask("create_multipart_upload", clock, Key=path)["UploadId"]}
 

@@ -199,7 +199,7 @@ class RemoteStore:
             new = not replace and bucket.endpoint.conditional_writes
             threads = min(max(self.window // self._part - 4, 1), bucket.endpoint.threads)
             with self._failing(key, "write"), ignoring(412):
-                bucket.put_parts(self._path(key), checked(), new, threads, self._clock())
+                bucket.upload(self._path(key), checked(), new, threads, self._clock())
                 return True
         # When a reply is lost, the request that is sent again collides with its own first copy.
         ends = [0, *itertools.accumulate(size for size, _ in sent)]

@@ -91,7 +91,7 @@ class WebClient(Client):
     def get(self, path: str, start: int, stop: int | None, clock: RetryClock) -> tuple[bytes, Entry]:
         if not self._honours_ranges:
             with self._one_at_a_time:  # since each reply may be a whole file
-                if path in self._whole and stop != 1:  # `stat` must see a change
+                if path in self._whole:
                     return self._whole[path][0][start:stop], self._whole[path][1]
                 if not self._honours_ranges:
                     return self._read(path, start, stop, clock)
