@@ -576,7 +576,7 @@ def test_a_presigned_url_is_read_and_never_shown(s3):
 def test_a_urls_secret_reaches_every_file_on_its_host_and_no_message(web, secret, caplog):
     root, tree = web.files.root, {"params": {"w": np.arange(3)}}
     with jaxckpt.CheckpointManager(root / "run") as manager:
-        manager.save(7, tree, metrics={"loss": 1})
+        manager.save(7, tree)
     safetensors.numpy.save_file({"w": np.arange(3)}, root / "shard.safetensors")
     (root / "model.safetensors.index.json").write_text('{"weight_map": {"w": "shard.safetensors"}}')
 
@@ -590,7 +590,7 @@ def test_a_urls_secret_reaches_every_file_on_its_host_and_no_message(web, secret
         assert jaxckpt.load(url(path))["w"].tolist() == [0, 1, 2]
     with jaxckpt.CheckpointManager(url("run")) as manager:
         assert manager.load(7)["params"]["w"].tolist() == [0, 1, 2]
-        assert jaxckpt.inspect(manager.path(7)).metrics == {"loss": 1}
+        assert jaxckpt.load(manager.path(7), select="params")["params"]["w"][2] == 2
         shown = [repr(manager), repr(jaxckpt.inspect(url("run/7")))]
     for wrong in ("run/7/nothing", "run/7/manifest.msgpack", "nothing"):
         with pytest.raises(jaxckpt.CheckpointError) as caught:

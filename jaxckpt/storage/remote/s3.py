@@ -145,6 +145,8 @@ class S3Client(Bucket):
         endpoint, session = self.endpoint, _session(self.endpoint.profile, self.endpoint.region)
         if keys:
             session.set_credentials(*keys[:3])
+        # Most of a listing's CPU time would go to parsing dates.
+        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         config = botocore.config.Config(
             signature_version=None if keys else botocore.UNSIGNED,
             s3={"addressing_style": endpoint.addressing_style} if endpoint.addressing_style else None,
