@@ -24,7 +24,7 @@ from jaxckpt.saving.files import write_files
 from jaxckpt.saving.merge import merge
 from jaxckpt.saving.plan import SavePlan
 from jaxckpt.saving.staging import Staging
-from jaxckpt.saving.write import Writer, report
+from jaxckpt.saving.write import Writer, largest_first, report
 from jaxckpt.storage.base import Pending, Write
 
 
@@ -98,6 +98,8 @@ def write_portions(
     output.threads.callback(writer.close)
     files = [each.keyed(output.attempt) for each in plans]
     urgent, later = staging.order({key: file for some in files for key, file in some.items()})
+    if not output.store.cheap_requests:
+        urgent, later = (largest_first(some, staging.grids) for some in (urgent, later))
     output.keys += [*urgent, *later]
 
     @functools.cache

@@ -147,6 +147,15 @@ class Writer:
         self._operation.advance(sum([grids[i].chunk_bytes for _, file in batch for i, _ in file.chunks]))
 
 
+def largest_first(files: Mapping[str, File], grids: Sequence[Grid]) -> dict[str, File]:
+    """A file goes over one connection, so a large one at the end would leave the others idle."""
+
+    def size(keyed: tuple[str, File]) -> int:
+        return sum([grids[index].chunk_bytes * count for index, count in keyed[1].counts.items()])
+
+    return dict(sorted(files.items(), key=size, reverse=True))
+
+
 def _job(key: str, chunks: Sequence[_Encoded], stable: bool) -> Write:
     parts, patterns, found = zip(*chunks)
     return Write(key, parts, stable, Search(patterns, bytearray(found)))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import jaxckpt
 from jaxckpt import Options
 from jaxckpt.format.zarr_metadata import PATH, escape, node_paths
+from tests.frozen.layouts import bell
 from tests.rig import mesh_of, on, ramp
 from tests.strategies import DTYPES, random_array, texts
 
@@ -75,7 +76,7 @@ print(json.dumps(found))
 NUMPY_ONLY = {"text": "<U3", "bytes": "S3", "dates": "M8[ns]", "durations": "m8[5s]"}
 TREE = {dtype.name: random_array(dtype, (263, 251), 0) for dtype in DTYPES}  # prime, so the edge is padded
 TREE |= {name: ramp(263, 251, dtype=int).astype(dtype) for name, dtype in NUMPY_ONLY.items()}
-TREE |= {"sharded": ramp(64, 64), "scalar": np.array(2.5)}
+TREE |= {"sharded": ramp(64, 64), "scalar": np.array(2.5), "weights": bell(2**16, np.float32)}
 
 
 @pytest.fixture(scope="module")

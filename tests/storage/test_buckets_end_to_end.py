@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxckpt
 from jaxckpt.storage.locate import open_store
+from jaxckpt.storage.python_queue import PythonQueue
 from tests.needs import missing
 from tests.servers import ACCESS_KEY, BUCKET, SECRET_KEY
 
@@ -169,3 +170,11 @@ def test_load_over_http(web, ranges):
         jaxckpt.load(f"{web.url}/other")
     with pytest.raises(jaxckpt.StorageError, match="read-only"):
         jaxckpt.save(f"{web.url}/other", state())
+
+
+def test_the_largest_files_are_uploaded_first(s3, monkeypatch):
+    jobs, real = [], PythonQueue.write
+    monkeypatch.setattr(PythonQueue, "write", lambda self, more: (jobs.extend(more), real(self, more))[1])
+    tree = {name: np.zeros(mib * 2**20, np.uint8) for name, mib in (("a", 1), ("b", 3), ("c", 2))}
+    jaxckpt.save(s3.url, tree)
+    assert [job.key.split("/")[-2] for job in jobs if job.key.endswith("/c.0")] == ["b", "c", "a"]
