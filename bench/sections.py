@@ -289,9 +289,10 @@ def _has_history() -> bool:
     return found
 
 
-_DEFAULT = (llm, many, peers, cold, finite, compression, compressed_link, local_tier, shared_reads)
+_DEFAULT = (llm, many, peers, cold, compression, compressed_link, local_tier, shared_reads)
 _ON_REQUEST = (
     release,
+    finite,
     peers_disk,
     accelerator,
     engines,
