@@ -213,9 +213,18 @@ def _session(profile: str | None, region: str | None) -> Any:
     import botocore.session
 
     session = botocore.session.Session(profile=profile)
+    session.register_component("data_loader", _loader())
     if region := region or os.environ.get("AWS_REGION"):  # which the `aws` command reads, and botocore not
         session.set_config_variable("region", region)
     return session
+
+
+@functools.cache
+def _loader() -> Any:
+    """Reading S3's description is most of the time that a new client takes."""
+    import botocore.loaders
+
+    return botocore.loaders.create_loader()
 
 
 @functools.cache
