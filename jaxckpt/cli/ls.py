@@ -64,8 +64,9 @@ def _as_data(checkpoint: Checkpoint) -> dict[str, Any]:
         for path, info in checkpoint.leaves.items()
     }
     data = {"path": checkpoint.path, "format": checkpoint.format, "leaves": leaves}
+    sizes = {"nbytes": checkpoint.nbytes, "stored_bytes": checkpoint.stored_bytes}
     files = {"files": checkpoint.files} if checkpoint.files else {}
-    return {**data, "metadata": json_value(checkpoint.metadata), "nbytes": checkpoint.nbytes, **files}
+    return {**data, "metadata": json_value(checkpoint.metadata), **sizes, **files}
 
 
 def _tree(groups: Sequence[tuple[str, list[LeafInfo]]], meshes: list[str]) -> list[list[str]]:
