@@ -25,12 +25,12 @@ from jaxckpt.manager.record import Aside, Record
 from jaxckpt.options import Options, or_default
 from jaxckpt.reporting.events import for_step
 from jaxckpt.reporting.text import printable, some
+from jaxckpt.saving.attempt import open_destination
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import locate, read_store
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.sources.names import step_of
 from jaxckpt.storage.base import Store
-from jaxckpt.storage.locate import open_store
 
 _log = logging.getLogger("jaxckpt")
 _MOST_LISTINGS = 8  # of a run that keeps deleting steps before they are copied
@@ -70,7 +70,7 @@ def copy(
 def copy_counting(
     source: str | os.PathLike[str], destination: str | os.PathLike[str], overwrite: bool, options: Options
 ) -> Copied:
-    origin, store, opened = locate(source, options), open_store(destination, options), []
+    origin, store, opened = locate(source, options), open_destination(destination, options), []
 
     def one(checkpoint: Source) -> bool:
         opened.append(True)

@@ -184,20 +184,16 @@ def key_value_client() -> Any:
     return global_state.client
 
 
+# Set in the key-value service once any process has had SIGTERM, whether or not a sync point has come since.
+PREEMPTION_KEY = "RECEIVED_PREEMPTION_NOTICE"
+
+
 def reached_preemption_point(count: int) -> bool:
     """True on every process at one `count`, soon after any gets SIGTERM. Each call must count one higher."""
     from jax._src.distributed import global_state
 
     service = global_state.preemption_sync_manager  # None if jax_enable_preemption_service is off
     return service is not None and bool(service.reached_sync_point(count))
-
-
-def preemption_noticed() -> bool:
-    """Whether any of several processes has had SIGTERM, even if no sync point has been reached since."""
-    try:
-        return bool(key_value_client().key_value_try_get("RECEIVED_PREEMPTION_NOTICE"))
-    except RuntimeError:  # the key is not there
-        return False
 
 
 def distributed_count() -> int:

@@ -199,14 +199,17 @@ def delete_by_hand(store: Store, step: Step) -> None:
             _log.warning("Step %d is deleted, but some files stay in %s.", step.number, folder.url)
         return
     if doomed:
-        sign = store.where(f"{doomed[0].name}/{UNFINISHED}")
-        raise commit.OtherWriterError(
-            f"Another writer is deleting step {doomed[0].number} of {store.url}, so step "
-            f"{step.number} would be the last, and was kept.",
-            remedy=f"Try again. If no other job is running, first remove {sign}.",
-        )
+        raise _being_deleted(store, doomed[0], f"step {step.number} would be the last, and was kept")
     if directory.look(store, step.number).step:
         raise commit.other_writer(folder, "got in the way of this deletion, so the step was kept")
+
+
+def _being_deleted(store: Store, step: Step, effect: str) -> commit.OtherWriterError:
+    sign = store.child(step.name).where(UNFINISHED)
+    return commit.OtherWriterError(
+        f"Another writer is deleting step {step.number} of {store.url}, so {effect}.",
+        remedy=f"Try again. If no other job is running, first remove {sign}.",
+    )
 
 
 def _record_deletion(store: Store, step: Step, is_latest: bool) -> None:
@@ -233,7 +236,7 @@ def rewind(store: Store, number: int, options: Options, progress: Progress = Non
                 and not store.renames
                 and store.read(f"{number}/{UNFINISHED}") == _DELETING
             ):
-                raise commit.other_writer(store, f"is deleting step {number}")
+                raise _being_deleted(store, step, "the run cannot go back to it")
             tidy(store, found, progress)  # which stops a deletion, and a slimming
         if _whole_step(store, number, options).origin != step.origin:
             raise commit.other_writer(store, f"replaced step {number} just now")

@@ -415,9 +415,9 @@ def together(options: Options, channel: str = "manager") -> Iterator[ProcessGrou
         yield group
 
 
-def agree(options: Options, value: Any, decide: Callable[[Sequence[Any]], T]) -> T:
+def agree(options: Options, value: Any, decide: Callable[[Sequence[Any]], T], channel: str = "manager") -> T:
     """One round of `ProcessGroup.agree`, in a group of its own. Every process must call it."""
-    with together(options) as group:
+    with together(options, channel) as group:
         return group.agree(value, decide)
 
 

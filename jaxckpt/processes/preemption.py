@@ -15,7 +15,8 @@ from typing import Any
 
 from jaxckpt.errors import CoordinationError
 from jaxckpt.options import Options
-from jaxckpt.processes.group import together
+from jaxckpt.processes.group import agree
+from jaxckpt.processes.service import Keys
 
 _log = logging.getLogger("jaxckpt")
 _PARTING_SECONDS = 30.0
@@ -87,14 +88,13 @@ notices = _Notices()
 
 def _all_noticed(options: Options) -> bool:
     """If any process has had a notice, wait a little for the others, whose service ends with process 0."""
-    from jaxckpt.devices.jax_internals import preemption_noticed
+    from jaxckpt.devices.jax_internals import PREEMPTION_KEY, key_value_client
 
-    if not preemption_noticed():
-        return False
-    brief = dataclasses.replace(options, timeout=min(options.timeout, _PARTING_SECONDS))
-    with contextlib.suppress(CoordinationError), together(brief, "parting") as group:
-        group.agree(None, lambda _: None)
-    return True
+    brief, noticed = dataclasses.replace(options, timeout=min(options.timeout, _PARTING_SECONDS)), False
+    with contextlib.suppress(CoordinationError):
+        if noticed := Keys(key_value_client(), "", brief.timeout, 0.05).get(PREEMPTION_KEY) is not None:
+            agree(brief, None, lambda _: None, "parting")
+    return noticed
 
 
 def _terminate() -> None:

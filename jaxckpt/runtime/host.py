@@ -38,15 +38,13 @@ def free_memory(root: Path = Path("/")) -> int:
 def free_address_space() -> int:
     """What `ulimit -v` and `ulimit -d` leave."""
     free = sys.maxsize
-    if sys.platform == "linux":
+    with contextlib.suppress(ImportError, OSError):  # only Linux says how much is in use
         import resource
 
         for kind, column in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                with contextlib.suppress(OSError):
-                    pages = Path("/proc/self/statm").read_text().split()
-                    limit -= int(pages[column]) * resource.getpagesize()
-                free = min(free, limit)
+                pages = int(Path("/proc/self/statm").read_text().split()[column])
+                free = min(free, limit - pages * resource.getpagesize())
     return free
 
 

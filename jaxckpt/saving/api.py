@@ -6,12 +6,10 @@ import os
 from typing import Any
 
 from jaxckpt.options import Options, or_default
-from jaxckpt.reporting.text import printable
-from jaxckpt.saving.attempt import Attempt
+from jaxckpt.processes.group import join
+from jaxckpt.saving.attempt import Attempt, open_destination
 from jaxckpt.saving.files import Files
 from jaxckpt.saving.save import Save, SaveHandle, SaveStats
-from jaxckpt.sources.names import format_of_suffix
-from jaxckpt.storage.locate import open_store
 
 
 def save(
@@ -81,10 +79,9 @@ def _start(
             save.write_and_commit(attempt)
         return save.stats()
 
-    store = open_store(path, options)
-    if suffix := format_of_suffix(store.url):
-        raise ValueError(
-            f"{printable(store.url)} ends in .{suffix}, but `save` writes a folder in jaxckpt's own format.\n"
-            "Leave out the suffix. For safetensors or Zarr, call jaxckpt.export."
-        )
+    try:
+        store = open_destination(path, options)
+    except Exception:
+        with join(options):  # so that the other processes hear of it
+            raise
     return Save(store, options).start(tree, metadata, files, write, background=background)

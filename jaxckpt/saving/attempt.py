@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -22,11 +23,13 @@ from jaxckpt.format.manifest import Manifest
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup
 from jaxckpt.reporting.events import Operation
+from jaxckpt.reporting.text import printable
 from jaxckpt.saving import pending
-from jaxckpt.sources.names import folder_format, format_of_file, is_run
+from jaxckpt.sources.names import folder_format, format_of_file, format_of_suffix, is_run
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store, Write
 from jaxckpt.storage.local import NO_SPACE
+from jaxckpt.storage.locate import open_store
 from jaxckpt.storage.metrics import add_metrics, read_metrics, write_metrics
 
 # From an attempt's id and each process's report: its manifest, and that encoded.
@@ -215,6 +218,16 @@ class Attempt:
             commit.discard(self.store, self.id, keep_folder=self._had_folder)
         if cause is not error:
             raise cause from error
+
+
+def open_destination(path: str | os.PathLike[str], options: Options) -> Store:
+    store = open_store(path, options)
+    if suffix := format_of_suffix(store.url):
+        raise ValueError(
+            f"{printable(store.url)} ends in .{suffix}, but would be a folder in jaxckpt's own format.\n"
+            "Leave out the suffix. For safetensors or Zarr, use jaxckpt.convert or jaxckpt.export."
+        )
+    return store
 
 
 def _is_temporary(error: BaseException) -> bool:

@@ -136,7 +136,7 @@ class LocalStore:
             while (key := key.rpartition("/")[0]) not in folders:
                 folders.add(key)
         paths = [self.where(folder) for folder in sorted(folders, reverse=True)]
-        if self.engine == "native":
+        if self.engine == "native" and len(paths) > 2:  # for fewer, starting threads costs more than it saves
             from jaxckpt.storage.native import sync_folders
 
             sync_folders(paths)

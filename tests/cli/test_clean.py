@@ -8,7 +8,10 @@ import pytest
 
 import jaxckpt
 from jaxckpt import Options
+from jaxckpt.cli.main import main
+from jaxckpt.format import layout
 from jaxckpt.format.layout import UNFINISHED, metrics_file
+from jaxckpt.reporting import events
 from jaxckpt.storage.locate import open_store
 from tests.manager.runs import entries
 from tests.rig import assert_holds, ramp, watching
@@ -106,3 +109,16 @@ def test_it_cleans_a_bucket(cli, s3):
     [attempt] = cli("clean", s3.url, "--delete", "--json").data["attempts"]
     assert (attempt["nbytes"], attempt["state"], store.list()) == (10, "removed", before)
     assert_holds(jaxckpt.load(f"{s3.url}/1"), ramp(3))
+
+
+def test_the_age_of_a_running_copy_counts_from_when_the_copy_began(tmp_path, monkeypatch):
+    def clean_meanwhile(event):
+        if event.name == "sync":
+            assert main(["clean", str(tmp_path / "backup"), "--delete"]) == 0
+
+    with monkeypatch.context() as patch:
+        patch.setattr(layout, "new_attempt", lambda: f"{10**9:012x}{0:012x}")
+        jaxckpt.save(tmp_path / "old", 1)
+    with events.listening(clean_meanwhile):
+        jaxckpt.copy(tmp_path / "old", tmp_path / "backup/1")
+    assert jaxckpt.load(tmp_path / "backup/1") == 1

@@ -52,7 +52,7 @@ def source(tmp_path):
 
 def uploaded(remote):
     """The chunks and packs whose bytes were sent."""
-    puts = [r for r in remote.proxy.requests if r.method in ("PUT", "POST") and "copyTo" not in r.path]
+    puts = [r for r in remote.proxy.requests if r.method in ("PUT", "POST") and "rewriteTo" not in r.path]
     return [
         r.path
         for r in puts

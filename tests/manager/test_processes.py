@@ -192,3 +192,38 @@ def save_continuously(path):
 def test_every_process_takes_the_continuous_saves_that_process_0_does(cluster, tmp_path):
     first, *others = cluster.run(save_continuously, tmp_path)
     assert others == [first] * 2 and first[0] == first[1] != []
+
+
+def save_only_when_asked(path, answer):
+    with CheckpointManager(path, save_every=10**9, options=OPTIONS) as manager:
+        manager.save(0, state(0))
+        if jax.process_index() == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        for step in itertools.count(1):
+            time.sleep(0.002 * (1 + jax.process_index()))
+            if manager.preemption_requested:
+                return step, answer and manager.save(step, state(step)), manager.preempted
+
+
+@pytest.mark.parametrize("answer", [True, False], ids=["answered", "unanswered"])
+def test_a_request_to_stop_reaches_all_at_one_step_and_ends_them_if_no_save_answers_it(tmp_path, answer):
+    with Cluster(2) as cluster:
+        first, second = cluster.outcomes(save_only_when_asked, tmp_path, answer)
+    if answer:
+        assert first == second == (int(entries(tmp_path)[-1]), True, True)
+    else:
+        assert first.code == -signal.SIGTERM and second.code and entries(tmp_path) == ["0"]
+
+
+def diverge_on_one(path):
+    with CheckpointManager(path, keep_last=1, keep_every=3, slim="x", options=OPTIONS) as manager:
+        for step in range(3, 7):
+            mine = np.array([np.nan if step > 4 and jax.process_index() == 2 else 0.0])
+            manager.save(step, state(step) | {"mine": PerProcess(mine)})
+        steps = manager.steps()
+        manager.rewind(4)
+        return steps, manager.resume(None)[1], list(manager.load(3))
+
+
+def test_one_processs_nan_keeps_the_last_good_step_whole_for_all(cluster, tmp_path):
+    assert cluster.run(diverge_on_one, tmp_path) == [([3, 4, 6], 4, ["x"])] * 3

@@ -99,11 +99,12 @@ def test_an_evaluator_follows_a_run_and_its_scores_steer_retention(tmp_path):
         for step in range(5):
             manager.save(step, tree(step))
             assert int(evaluator.stdout.readline()) == step
-        for step in range(5, 31):  # now too fast for it, so steps go before, while and after it reads them
+        for step in range(5, 31):  # now too fast for it, so scores arrive while retention runs
             manager.save(step, tree(step))
         seen = [int(line) for line in evaluator.stdout]
-        assert (evaluator.wait(PATIENCE), seen, seen[-1]) == (0, sorted(set(seen)), 30)
-        assert (manager.steps(), manager.best_step()) == ([2, 30], 2)
+        assert (evaluator.wait(PATIENCE), seen, seen[-1]) == (0, list(range(5, 31)), 30)
+        manager.save(31, tree(31))  # retention runs only after a save
+        assert (manager.steps(), manager.best_step()) == ([2, 31], 2)
 
 
 def test_watch_yields_in_order_and_passes_over_what_was_deleted(anywhere):

@@ -241,6 +241,15 @@ def test_a_score_that_arrives_during_retention_saves_its_step(tmp_path):
     assert (trainer.best_step(), trainer.metrics(2)) == (2, {"loss": 0.5, "accuracy": 1})
 
 
+def test_a_step_whose_poor_score_arrives_as_it_is_being_deleted_still_goes(tmp_path):
+    fill(tmp_path, {1: 1.0, 2: 5.0})
+    with CheckpointManager(tmp_path, keep_best=1, best_by="loss") as trainer, held_deletions() as arrived:
+        trainer.save(3, tree(3), metrics={"loss": 2})
+        assert arrived.wait(PATIENCE)
+        CheckpointManager(tmp_path).set_metrics(2, {"loss": 4})
+    assert entries(tmp_path) == ["1", "3"]
+
+
 def test_setting_metrics_on_a_step_that_goes_meanwhile_raises_and_leaves_nothing(tmp_path):
     manager = fill(tmp_path, [1])
 

@@ -37,6 +37,43 @@ def test_an_existing_checkpoint_is_kept(path, engine):
     assert files(path) == before
 
 
+@pytest.mark.parametrize("beside_ours", [False, True])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_CHECKPOINT_METADATA",
+        "model.safetensors",
+        "adapter_model.bin",
+        "flax_model.msgpack",
+        "zarr.json",
+        "state/_METADATA",
+    ],
+)
+def test_no_save_hides_another_formats_checkpoint_or_leaves_it_to_be_loaded(path, name, beside_ours):
+    path = path if beside_ours else path.with_name("theirs")
+    (path / name).parent.mkdir(exist_ok=True, parents=True)
+    (path / name).write_text("old weights")
+    before = files(path)
+    with pytest.raises(jaxckpt.CheckpointExistsError, match="format, which jaxckpt does not overwrite"):
+        jaxckpt.save(path, 1, overwrite=True)
+    assert files(path) == before
+
+
+def test_other_files_are_no_obstacle(path):
+    for name in ("stats.npz", "loader.pt", "model.json"):
+        (path / name).write_text("mine")
+    jaxckpt.save(path, 1, overwrite=True)
+    assert jaxckpt.load(path) == 1
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "w.zarr/", "w.NPZ", "w.pt"])
+def test_a_suffix_that_names_another_format_is_refused(path, name):
+    for call in (lambda to: jaxckpt.save(to, 1), lambda to: jaxckpt.copy(path, to)):
+        with pytest.raises(ValueError, match=r"(?s)ends in \..*jaxckpt\.export"):
+            call(f"{path.parent}/{name}")
+    assert list(path.parent.iterdir()) == [path]
+
+
 @pytest.mark.parametrize("call", ["save", "save_async"])
 def test_an_unsupported_leaf_is_refused_before_a_byte_is_written(path, call):
     before = files(path)
