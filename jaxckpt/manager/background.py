@@ -94,16 +94,9 @@ class Background:
         if uploads := self._uploads:
             uploads.finish(restart=True)
 
-        def decide(_: object) -> Position:
-            self.retention.wait(group.check)
-            changes.rewind(self._store, number, self._options, group.check)
-            return position(self._store, directory.listing(self._store, group.check))
-
         try:
-            with together(self._options) as group:
-                self.position, self.fell_back_to = Position(*group.agree(None, decide)), None
+            self._go_back(lambda progress: changes.rewind(self._store, number, self._options, progress))
         finally:
-            self.retention.known.outdated()
             if self.tier:
                 self.tier.let_go(even_if_training=False)
 
@@ -196,8 +189,8 @@ class Background:
             with together(options) as group:
                 self._hooked, at = group.agree(self.tier is not None, greet)
             self.position = Position(*at)
-        if self.fell_back_to is not None:
-            self._rewind_after_fallback(self.fell_back_to)
+        if (good := self.fell_back_to) is not None:
+            self._go_back(lambda progress: changes.set_aside_after(store, good, options, progress))
         self._take_over(to_save=True)
         assert self.position is not None
         latest = self.position.latest
@@ -214,15 +207,18 @@ class Background:
         if self.position:
             self.position = self.position._replace(latest=max([self.position.latest, *adopted]))
 
-    def _rewind_after_fallback(self, number: int) -> None:
+    def _go_back(self, change: Callable[[Callable[[], None]], object]) -> None:
+        """On every process: have process 0 change the run's record, and learn where the run then stands."""
+
         def decide(_: object) -> Position:
-            step = directory.find(self._store, number)
-            changes.set_aside_after(self._store, number, step and step.origin, self._options, group.check)
-            return position(self._store, directory.listing(self._store, group.check))
+            self.retention.wait(group.check)
+            change(group.check)
+            listed = directory.listing(self._store, group.check)
+            self.retention.known.record = listed.record
+            return position(self._store, listed)
 
         with together(self._options) as group:
             self.position, self.fell_back_to = Position(*group.agree(None, decide)), None
-        self.retention.known.outdated()
 
     def _check_tree(self, save: Save) -> None:
         check_unchanged(self._left_out, save.plan.left_out)

@@ -226,7 +226,7 @@ def _record_deletion(store: Store, step: Step, is_latest: bool) -> None:
 def rewind(store: Store, number: int, options: Options, progress: Progress = None) -> list[int]:
     """Make a step the latest. Returns the steps that this sets aside."""
     step = _whole_step(store, number, options)
-    before, later = set_aside_after(store, number, step.origin, options, progress)
+    before, later = set_aside_after(store, number, options, progress)
     # Retention marks a step and then reads the record, so it or this sees the other.
     try:
         if step.ours:
@@ -247,10 +247,12 @@ def rewind(store: Store, number: int, options: Options, progress: Progress = Non
 
 
 def set_aside_after(
-    store: Store, number: int, origin: str | None, options: Options, progress: Progress = None
+    store: Store, number: int, options: Options, progress: Progress = None
 ) -> tuple[Record, list[int]]:
     """Change the record for a rewind. Returns the record as it was, and the steps that are set aside."""
-    before = directory.listing(store, progress).record
+    listed = directory.listing(store, progress)
+    before, step = listed.record, directory.step_in(store, listed, number)
+    origin = step.origin if step else None  # after a fallback, it may be only in `local`
     later = [
         step for step in directory.all_steps(store, options, number, progress).values() if not step.aside
     ]

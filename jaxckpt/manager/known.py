@@ -61,8 +61,8 @@ class KnownSteps:
 
     def note(self, found: Folder) -> None:
         """A step that the sweep has seen."""
-        if found.step and not found.step.lost:
-            self._steps[found.number] = Known(found.step._replace(aside=False), found.scored)
+        if found.step and not (found.step.lost or found.step.aside):
+            self._steps[found.number] = Known(found.step, found.scored)
             if found.scored and self._policy.reads_metrics:
                 self._unseen.add(found.number)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -11,7 +12,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeVar, Unpack, overload
 
-from jaxckpt.errors import CheckpointNotFoundError
+from jaxckpt.errors import CheckpointError, CheckpointNotFoundError
 from jaxckpt.loading.api import LoadArgs, Resuming, load_from, migrations_of
 from jaxckpt.manager import changes, directory, resuming
 from jaxckpt.manager.background import Background, same_tiers
@@ -239,7 +240,8 @@ class CheckpointManager:
         if found.step is None:
             return resuming.first_state(self._store, like, init), None
         if not process(options)[0]:
-            resuming.warn_if_diverged(self._store, found.step, nonfinite[-1], options)
+            with contextlib.suppress(CheckpointError):  # the other processes have gone on
+                resuming.warn_if_diverged(self._store, found.step, nonfinite[-1], options)
         return found.tree, found.step
 
     def rewind(self, step: SupportsIndex) -> None:

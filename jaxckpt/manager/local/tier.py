@@ -98,12 +98,13 @@ class LocalTier:
         """
         if self._trains:
             return []
+        if self.uploads:
+            self.uploads.wait()
+        self.let_go()  # before the processes meet, so that none takes another's lock for another job's
         deadline = time.monotonic() + self._options.timeout
         with together(self._options) as group:
             if not (uploads := self._open(group, create=to_save)):
                 return []
-            uploads.wait()
-            self.let_go()
             while True:
                 busy = group.agree(folders.is_locked(uploads.run), any)
                 found, here = survey(self._store, uploads.run, group, warn=not (busy or self._surveyed))
