@@ -6,7 +6,7 @@ import itertools
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from jaxckpt.reporting.text import counted, some
+from jaxckpt.reporting.text import some
 from jaxckpt.runtime.workers import REQUESTS
 
 _log = logging.getLogger("jaxckpt")
@@ -46,11 +46,11 @@ def warn(url: str, number: int, paths: Sequence[str] | None, earlier: Sequence[i
         return
     fewest = min(len(theirs) for theirs in sample.values() if theirs is not None)
     good, theirs = next((n, p) for n, p in _lazily(earlier, look) if p is not None and len(p) <= fewest)
-    new = [path for path in paths if path not in set(theirs)]
+    usual = set(theirs)
     _log.warning(
-        "Step %d in %s has NaN or infinity in %s more than step %d, the last good step: %s. "
-        "To go back to it, call manager.rewind(%d), or run `jaxckpt rewind`.",
-        number, url, counted(len(paths) - len(theirs), "array"), good, some(new), good,
+        "Step %d in %s has a NaN or an infinity in %s. The last good step is %d. To go back to it, call "
+        "manager.rewind(%d), or run `jaxckpt rewind`.",
+        number, url, some([path or "its array" for path in paths if path not in usual]), good, good,
     )  # fmt: skip
 
 

@@ -147,7 +147,9 @@ def test_a_run_that_diverges_keeps_its_last_good_step_and_says_so(anywhere, mask
         assert manager.steps() == [3, 6, 7] and manager.resume(None)[1] == 7
         warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
         assert [message.split()[1] for message in warnings] == ["4", "5", "6", "7", "7"]
-        assert "than step 3, the last good step: w0, w1, w2." in warnings[1] and "rewind(3)" in warnings[-1]
+        assert (
+            "infinity in w0, w1, w2. The last good step is 3." in warnings[1] and "rewind(3)" in warnings[-1]
+        )
         manager.save(8, diverging(0, mask))
         assert manager.steps() == [7, 8]
 
