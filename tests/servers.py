@@ -31,7 +31,6 @@ import trustme
 
 from jaxckpt.options import Options
 from jaxckpt.storage.locate import open_store
-from jaxckpt.storage.remote import retries
 from tests.needs import missing
 
 HOST = "127.0.0.1"
@@ -424,7 +423,7 @@ def azurite(tmp_path_factory):
 @contextlib.contextmanager
 def proxied(upstream, environment, monkeypatch, kind=Proxy):
     # Tests count and hold requests, so none is sent again only because this machine is busy.
-    monkeypatch.setattr(retries, "LEAST_PATIENCE", 60)
+    monkeypatch.setattr("jaxckpt.storage.remote.retries.LEAST_PATIENCE", 60)
     with kind(upstream) as proxy:
         for name, value in environment(proxy.url).items():
             monkeypatch.setenv(name, value)
