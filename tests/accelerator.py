@@ -26,7 +26,7 @@ import numpy as np
 from jax.experimental.layout import Format
 
 from jaxckpt.devices import hardware, pinned, transfers
-from jaxckpt.devices.jax_internals import is_row_major, shard_arrays
+from jaxckpt.devices.jax_internals import shard_arrays
 from jaxckpt.runtime import memory
 
 GIB = 2**30
@@ -189,7 +189,7 @@ class Simulated(transfers.Transfers):
         if "to_pinned" in self.broken:
             raise exhausted("pinned")
         copies = super().to_pinned(shards, devices)
-        copies = [c if is_row_major(s) else _laid_out_as(s, c) for c, s in zip(copies, shards)]
+        copies = [c if hardware.is_row_major(s) else _laid_out_as(s, c) for c, s in zip(copies, shards)]
         for copy, device in zip(copies, devices):
             try:
                 weakref.finalize(copy, self.pool[device].take(copy.nbytes))

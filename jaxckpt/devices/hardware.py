@@ -46,6 +46,12 @@ def is_offloaded(sharding: jax.sharding.Sharding, device: Device) -> bool:
     return sharding.memory_kind not in (None, device.default_memory().kind)
 
 
+def is_row_major(array: Any) -> bool:
+    """Whether its shards' axes lie in memory in their own order."""
+    layout = array.format.layout if array.ndim > 1 else None
+    return layout is None or bool(layout.major_to_minor == tuple(range(array.ndim)))
+
+
 def sharding_on(device: Device, memory_kind: str | None) -> jax.sharding.Sharding:
     make: Any = jax.sharding.make_single_device_sharding
     return make(device, memory_kind=memory_kind)  # type: ignore[no-any-return]

@@ -6,12 +6,15 @@ before it is trusted. If a release of JAX has changed it, that is logged, and th
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jaxlib
 import numpy as np
 import numpy.typing as npt
 from jax.sharding import Sharding
@@ -20,7 +23,6 @@ from jaxckpt.devices import hardware
 
 _log = logging.getLogger("jaxckpt")
 _SAMPLE = np.arange(3, dtype=np.int32)
-_layouts: dict[Any, bool] = {}
 _Assemble = Callable[[tuple[int, ...], Sharding, Sequence[Any], Sequence[Any], bool, bool], jax.Array]
 
 
@@ -38,17 +40,12 @@ def host_value(shard: Any) -> npt.NDArray[Any]:
     return np.asarray(shard)
 
 
-def is_row_major(array: Any) -> bool:
-    """Whether its shards' axes lie in memory in their own order."""
-    if not _works(_probe_layout):
-        return _in_order(array.format.layout)
-    if (known := _layouts.get(layout := array._pjrt_layout)) is None:
-        known = _layouts[layout] = _in_order(array.format.layout)
-    return known
-
-
-def _in_order(layout: Any) -> bool:
-    return layout is None or list(layout.major_to_minor) == sorted(layout.major_to_minor)
+def borrow(array: Any, positions: Sequence[int]) -> Callable[[int], npt.NDArray[Any]]:
+    """Hold these CPU shards as a view does, in a fraction of its time. The result views the nth of them."""
+    if _works(_probe_capsules):
+        return _Borrowed(array, positions).view
+    arrays = shard_arrays(array)
+    return [host_value(arrays[position]) for position in positions].__getitem__
 
 
 def copy_all(shards: Sequence[jax.Array], places: Sequence[Sharding]) -> list[jax.Array]:
@@ -69,6 +66,53 @@ def assemble(
     """An array from each addressable device's value, with no collective. Aligned memory is not copied."""
     make: _Assemble = _batched_put if _works(_probe_put) else _public_put
     return make(shape, sharding, devices, values, weak, committed)
+
+
+class _Tensor(ctypes.Structure):
+    """`DLTensor` in dlpack.h. NumPy's own reader refuses bfloat16 and float8."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Borrowed:
+    """Shards held by DLPack capsules.
+
+    XLA aborts if a buffer's last array goes before its capsule. So the capsules come from a twin of the array
+    that cannot be deleted, even through `jax.live_arrays`, and that is let go of after them.
+    """
+
+    __slots__ = ("_form", "_held")
+
+    def __init__(self, array: Any, positions: Sequence[int]) -> None:
+        twin = array._rewrap_with_aval_and_sharding(array.aval, array.sharding)
+        twin.delete = type(None)  # which does nothing
+        shards, lend = twin._arrays, jaxlib._jax.buffer_to_dlpack_managed_tensor
+        self._held = twin, [lend(shards[position]) for position in positions]  # a tuple frees its last first
+        self._form: Any = None
+
+    def view(self, n: int) -> npt.NDArray[Any]:
+        tensor = _Tensor.from_address(_contents(self._held[1][n], b"dltensor"))
+        if self._form is None:  # which all of them share
+            dtype, shape = self._held[0].dtype, tensor.shape[: tensor.ndim]
+            strides = [step * dtype.itemsize for step in tensor.strides[: tensor.ndim]]
+            self._form = ctypes.c_uint8 * (math.prod(shape) * dtype.itemsize), shape, dtype, strides
+        kind, shape, dtype, strides = self._form
+        memory = kind.from_address(tensor.data + tensor.byte_offset)
+        memory.owner = self._held
+        return np.ndarray(shape, dtype, memory, 0, strides)
 
 
 @functools.cache
@@ -98,9 +142,10 @@ def _probe_value(sample: Any) -> bool:
     return isinstance(value, np.ndarray) and np.array_equal(value, _SAMPLE)
 
 
-def _probe_layout(sample: Any) -> bool:
-    """Array._pjrt_layout"""
-    return len({sample._pjrt_layout, sample._pjrt_layout}) == 1
+def _probe_capsules(sample: Any) -> bool:
+    """buffer_to_dlpack_managed_tensor"""
+    on_cpu = jax.device_put(_SAMPLE, jax.local_devices(backend="cpu")[0])
+    return np.array_equal(_Borrowed(on_cpu, [0]).view(0), _SAMPLE)
 
 
 def _probe_copy(sample: Any) -> bool:

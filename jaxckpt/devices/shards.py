@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxckpt.devices import hardware, transfers
 from jaxckpt.devices.hardware import Device
-from jaxckpt.devices.jax_internals import host_value, is_row_major, shard_arrays
+from jaxckpt.devices.jax_internals import borrow, host_value, shard_arrays
 from jaxckpt.devices.pinned import Ring, expect, host_copy, row_major
 from jaxckpt.devices.shardings import shards_of
 from jaxckpt.devices.transfers import Values
@@ -47,31 +47,38 @@ class NumPyShards:
 class HostShards:
     """Shards in host memory. A snapshot is a view, since JAX does not donate a buffer that has one."""
 
-    __slots__ = ("_array", "_replicas", "_view", "_views")
-    copies = False
+    __slots__ = ("_array", "_replicas", "_small", "_transposed", "_views")
     stable = False  # `device_put` may have adopted a NumPy array that its owner goes on writing
 
-    def __init__(self, replicas: Replicas, view: Callable[[Any], Any], array: jax.Array) -> None:
+    def __init__(self, replicas: Replicas, small: bool, array: jax.Array) -> None:
         self._array: Any = array
-        self._replicas, self._view = replicas, view
-        self._views: dict[int, Any] = {}
+        self._replicas, self._small = replicas, small
+        self._views: tuple[Sequence[int], Callable[[int], Values]] | None = None  # shards, and the nth's view
+        self._transposed = False if small else None  # a small one is not worth a worker
+
+    @property
+    def copies(self) -> bool:
+        if self._transposed is None:
+            self._transposed = not (self._views or self._hold(list(self._replicas)))[1](0).flags.c_contiguous
+        return self._transposed
 
     def fetch(self, shard: int, slices: Slices) -> Callable[[], Values]:
-        value = np.asarray((self._views if self._array is None else self._look([shard]))[shard])
-        return lambda: value if slices is None else value[slices]
+        shards, view = self._views or self._hold(list(self._replicas))
+        value = view(shards.index(shard))
+        value = value if slices is None else value[slices]
+        return functools.partial(row_major, value) if self.copies else lambda: value
 
     def snapshot(self, shards: Sequence[int]) -> None:
-        self._views, self._array = self._look(shards), None
+        if shards:
+            self._hold(shards)
+        self._array = None
 
-    def _look(self, shards: Sequence[int]) -> dict[int, Any]:
-        replicas, view = self._replicas, self._view
-        if shards and len(replicas) == 1 and self._array.is_fully_replicated:
-            return {0: host_value(self._array)}  # avoids creating an array for each replica
-        arrays = shard_arrays(self._array)
-        try:
-            return {shard: view(arrays[replicas[shard][0]]) for shard in shards}
-        except BufferError:  # they are in another axis order
-            return {shard: host_value(arrays[replicas[shard][0]]) for shard in shards}
+    def _hold(self, shards: Sequence[int]) -> tuple[Sequence[int], Callable[[int], Values]]:
+        if len(replicas := self._replicas) == 1 and self._small and self._array.is_fully_replicated:
+            self._views = shards, [host_value(self._array)].__getitem__  # makes no array for each replica
+        else:
+            self._views = shards, borrow(self._array, [replicas[shard][0] for shard in shards])
+        return self._views
 
 
 class DeviceShards:
@@ -184,21 +191,12 @@ def reader_for(array: jax.Array, ring: Ring) -> Reader:
     """How to read the arrays that have this one's shape, dtype and sharding."""
     shards = shards_of(array.sharding, array.shape)
     replicas, device = shards.replicas, next(iter(shards.devices), None)
-    # A memoryview is several times quicker to make than JAX's own view, but ml_dtypes' types have none.
-    viewed = functools.partial(HostShards, replicas, memoryview if array.dtype.isbuiltin == 1 else host_value)
-    copied = functools.partial(DeviceShards, replicas, shards.devices, ring)
-
-    def by_layout(array: jax.Array) -> HostShards | DeviceShards:
-        # NumPy gets a view only of a row-major shard, and a copy of all of any other.
-        return viewed(array) if is_row_major(array) else copied(array)
-
     if device is None or hardware.shares_host_memory(device, array.dtype):
-        large = device is not None and array.ndim > 1 and math.prod(shards.shape) * array.itemsize > SMALL
-        return by_layout if large else viewed
+        return functools.partial(HostShards, replicas, math.prod(shards.shape) * array.itemsize <= SMALL)
     if hardware.is_offloaded(array.sharding, device):
         return functools.partial(OffloadedShards, replicas, shards.devices, ring)
     expect(shards.devices)
-    return copied
+    return functools.partial(DeviceShards, replicas, shards.devices, ring)
 
 
 def _corner(slices: Slices) -> Shape | None:

@@ -17,7 +17,6 @@ import numpy as np
 
 from jaxckpt.devices import hardware, transfers
 from jaxckpt.devices.hardware import Device
-from jaxckpt.devices.jax_internals import is_row_major
 from jaxckpt.devices.pinned import Ring
 from jaxckpt.devices.shards import DeviceShards, OffloadedShards, Slices
 from jaxckpt.runtime.streaming import batched, round_robin
@@ -172,5 +171,5 @@ def _can_stay_pinned(need: Need) -> bool:
         type(need.source) is not OffloadedShards
         and transfers.current.pins(need.source.devices[0])
         and jax.dtypes.itemsize_bits(need.dtype) >= 8
-        and is_row_major(need.source.data[0])
+        and hardware.is_row_major(need.source.data[0])
     )

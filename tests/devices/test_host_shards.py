@@ -15,6 +15,9 @@ SHARDING = jax.NamedSharding(jax.make_mesh((4, 2), ("a", "b")), jax.P("a", "b"))
 FATES = {
     "deleted": lambda x: x.delete(),
     "donated": lambda x: jax.jit(lambda x: x * x, donate_argnums=0)(x).block_until_ready(),
+    "all that is live deleted": lambda x: [
+        array.delete() for array in jax.live_arrays() if array.shape in (x.shape, (68 // 4, 66 // 2))
+    ],
     "shards deleted": lambda x: [shard.data.delete() for shard in x.addressable_shards],
 }
 
@@ -39,7 +42,7 @@ def assert_holds(source, boxes, values):
     "dtype", [bool, jnp.int8, jnp.bfloat16, jnp.float8_e4m3fn, jnp.float32, jnp.complex64]
 )
 def test_it_survives(fate, dtype):
-    values = (np.arange(64 * 64).reshape(64, 64) % 7).astype(dtype)
+    values = (np.arange(68 * 66).reshape(68, 66) % 7).astype(dtype)
     array = jnp.copy(jax.device_put(values, SHARDING))
     source, boxes = snapshot_of(array)
     unused, _ = snapshot_of(array)

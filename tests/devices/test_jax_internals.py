@@ -12,7 +12,7 @@ from jaxckpt.devices import jax_internals
 from tests.accelerator import accelerators
 from tests.rig import mesh_of, on, ramp
 
-PROBES = ("_probe_arrays", "_probe_value", "_probe_layout", "_probe_copy", "_probe_put")
+PROBES = ("_probe_arrays", "_probe_value", "_probe_capsules", "_probe_copy", "_probe_put")
 
 
 @pytest.fixture(autouse=True)
