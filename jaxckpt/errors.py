@@ -1,8 +1,15 @@
 """The errors that jaxckpt raises, grouped by what the caller should do about them."""
 
-from collections.abc import Sequence
+import functools
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from types import FunctionType, TracebackType
+from typing import Any, TypeVar, cast
 
 from jaxckpt.reporting.text import printable
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class CheckpointError(Exception):
@@ -65,3 +72,48 @@ class StorageError(CheckpointError, OSError):
 
 class CoordinationError(CheckpointError):
     """Another process failed or stalled, or the processes disagree on what to save or where."""
+
+
+def entry_point(public: F) -> F:
+    """Marks a public function, or a class's public methods: a `CheckpointError` leaves without our frames.
+
+    Its message says what is wrong, and dozens of frames would bury that. Debug logging keeps them.
+    """
+    if isinstance(public, type):
+        for name, method in list(vars(public).items()):
+            if isinstance(method, FunctionType) and (name[0] != "_" or name in ("__init__", "__exit__")):
+                setattr(public, name, entry_point(method))
+        return public
+
+    @functools.wraps(public)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return public(*args, **kwargs)
+        except CheckpointError as error:
+            if not logging.getLogger("jaxckpt").isEnabledFor(logging.DEBUG):
+                _drop_our_frames(error)
+            raise
+
+    return cast(F, call)
+
+
+def _drop_our_frames(error: BaseException | None) -> None:
+    """From `error`, and from those behind it that we caught. The frames of a user's callback stay."""
+    while error and (link := error.__traceback__) and _package(link) == "jaxckpt":
+        kept, ours = list[TracebackType](), True
+        while link:
+            package = _package(link)  # what we call of Python and JAX counts as ours
+            ours = package == "jaxckpt" or (ours and (package == "jax" or package in sys.stdlib_module_names))
+            if not ours:
+                kept.append(link)
+            link = link.tb_next
+        error.__traceback__ = None
+        for link in reversed(kept):
+            error.__traceback__ = TracebackType(
+                error.__traceback__, link.tb_frame, link.tb_lasti, link.tb_lineno
+            )
+        error = error.__cause__ or error.__context__
+
+
+def _package(link: TracebackType) -> str:
+    return str(link.tb_frame.f_globals.get("__name__")).partition(".")[0]

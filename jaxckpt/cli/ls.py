@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import datetime
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxckpt.cli.report import Report
-from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
+from jaxckpt.errors import CheckpointNotFoundError
 from jaxckpt.format.json_values import json_value
-from jaxckpt.format.manifest import TooNewError
 from jaxckpt.inspecting import listing
 from jaxckpt.inspecting.api import inspect
 from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
-from jaxckpt.manager.directory import Step, read_metrics, steps_if_run
+from jaxckpt.manager import overview
+from jaxckpt.manager.directory import Step, steps_if_run
 from jaxckpt.options import Options
 from jaxckpt.reporting.tables import Table
-from jaxckpt.reporting.text import counted, size_text, some
-from jaxckpt.runtime.workers import concurrently
-from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import locate, read_store
+from jaxckpt.reporting.text import counted, size_text
+from jaxckpt.sources.current import locate
 from jaxckpt.sources.hub import HubPath
-from jaxckpt.sources.untrusted import UnreadFormatError
 from jaxckpt.storage.base import Store
 
 
@@ -97,74 +92,9 @@ def _tree(groups: Sequence[tuple[str, list[LeafInfo]]], meshes: list[str]) -> li
 
 
 def _steps(store: Store, steps: Sequence[Step], options: Options) -> Report:
-    entries = concurrently(lambda step: _step(store, step, options), steps, options)
-    names = list(dict.fromkeys(name for entry in entries for name in entry["metrics"]))
-    mixed = any(step.format != "jaxckpt" for step in steps)
-    rows = [
-        [
-            str(step.number),
-            step.format * mixed,
-            _when(step.time),
-            "" if entry["stored_bytes"] is None else size_text(entry["stored_bytes"]),
-            *(_number(entry["metrics"][name]) if name in entry["metrics"] else "" for name in names),
-            ", ".join(["set aside"] * step.aside + ["slim"] * entry["slim"]),
-            some(entry["not_finite"] or [], 2),
-            entry["problem"] or "",
-        ]
-        for step, entry in zip(steps, entries)
-    ]
-    headings = ["step", "format", "saved", "stored", *names, "state", "not finite", "problem"]
+    entries = overview.entries_of(store, steps, options)
     total = sum([entry["stored_bytes"] or 0 for entry in entries])
     return Report(
         {"path": store.url, "steps": json_value(entries), "stored_bytes": total},
-        [
-            f"{store.url}: {counted(len(steps), 'step')}, {size_text(total)} stored",
-            Table(headings, rows, ["step", "stored", *names]),
-        ],
+        [f"{store.url}: {counted(len(steps), 'step')}, {size_text(total)} stored", overview.table(entries)],
     )
-
-
-def _step(store: Store, step: Step, options: Options) -> dict[str, Any]:
-    """One bad step must not hide the others."""
-    entry: dict[str, Any] = {
-        "step": step.number,
-        "path": store.where(step.name),
-        "format": step.format,
-        "time": step.time,
-        "metrics": {},
-        "stored_bytes": None,
-        "set_aside": step.aside,
-        "slim": False,
-        "not_finite": None,
-        "problem": None,
-    }
-
-    def describe(source: Source) -> None:
-        entry["stored_bytes"] = source.stored_bytes()
-        if source.manifest:
-            entry.update(slim=source.manifest.slim, not_finite=source.manifest.nonfinite)
-
-    try:
-        entry["metrics"] = read_metrics(store, step)
-    except CorruptCheckpointError:
-        entry["problem"] = "metrics cannot be read"
-    try:
-        read_store(store.child(step.name), options, describe)
-    except (TooNewError, UnreadFormatError):
-        entry["problem"] = "this release does not read it"
-    except CorruptCheckpointError:
-        entry["problem"] = "manifest is damaged" if step.format == "jaxckpt" else "is damaged"
-    except CheckpointNotFoundError:
-        entry["problem"] = "unfinished, or lost its manifest" if step.lost else "was just deleted"
-    return entry
-
-
-def _number(value: float) -> str:
-    return str(value) if isinstance(value, int) else f"{value:.6g}"
-
-
-def _when(time: float | None) -> str:
-    with contextlib.suppress(OverflowError, OSError, ValueError):
-        if time is not None:
-            return f"{datetime.datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
-    return ""

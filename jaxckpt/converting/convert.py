@@ -13,6 +13,7 @@ from jaxckpt.converting.to_jaxckpt import write_jaxckpt
 from jaxckpt.converting.to_orbax import orbax_destination
 from jaxckpt.converting.to_safetensors import write_safetensors
 from jaxckpt.converting.to_zarr import write_zarr
+from jaxckpt.errors import entry_point
 from jaxckpt.format.dtypes import floating_dtype
 from jaxckpt.format.node_codec import decode_value, encode_value
 from jaxckpt.options import Options, or_default
@@ -31,6 +32,7 @@ _log = logging.getLogger("jaxckpt")
 Format = Literal["jaxckpt", "zarr", "safetensors", "orbax"]
 
 
+@entry_point
 def convert(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
@@ -79,6 +81,7 @@ def convert(
     read_current(source, writing.options, writing.write)
 
 
+@entry_point
 def export(
     destination: str | os.PathLike[str],
     tree: Any,

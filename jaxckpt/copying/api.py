@@ -17,6 +17,7 @@ from jaxckpt.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     UnsupportedTypeError,
+    entry_point,
 )
 from jaxckpt.format import layout
 from jaxckpt.manager import directory, record
@@ -43,6 +44,7 @@ class Copied(NamedTuple):
     skipped: int  # the destination had them already
 
 
+@entry_point
 def copy(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],

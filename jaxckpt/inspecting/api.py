@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxckpt.errors import entry_point
 from jaxckpt.format.arrays import ArrayInfo, ArrayRecord
 from jaxckpt.format.dtypes import EXTENDED
 from jaxckpt.format.nodes import Branch, EnumMember, Node, Placeholder, ScalarType, Value, revived
@@ -27,6 +28,7 @@ _TYPE_NAMES = {
 }
 
 
+@entry_point
 def inspect(path: str | os.PathLike[str], *, options: Options | None = None) -> Checkpoint:
     """List the leaves of the checkpoint at `path`, with their shapes, dtypes and specs.
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxckpt.errors import MismatchError
+from jaxckpt.errors import MismatchError, entry_point
 from jaxckpt.format.dtypes import floating_dtype
 from jaxckpt.format.nodes import Branch, Node
 from jaxckpt.inspecting.api import array_info
@@ -70,6 +70,7 @@ class Resuming(NamedTuple):
 def load(path: str | os.PathLike[str], like: None = None, **args: Unpack[LoadArgs]) -> Any: ...
 @overload
 def load(path: str | os.PathLike[str], like: T, **args: Unpack[LoadArgs]) -> T: ...
+@entry_point
 def load(
     path: str | os.PathLike[str],
     like: Any = None,

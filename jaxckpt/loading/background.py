@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError
 from typing import Any, Generic, TypeVar, Unpack, overload
 
 from jaxckpt.devices import hardware
-from jaxckpt.errors import CheckpointError, StorageError
+from jaxckpt.errors import CheckpointError, StorageError, entry_point
 from jaxckpt.loading.api import Build, LoadArgs, check_arguments, is_shared, load_from, prepare
 from jaxckpt.loading.run import Load
 from jaxckpt.options import Options, or_default
@@ -26,6 +26,7 @@ T = TypeVar("T")
 _DROPPED = object()
 
 
+@entry_point
 class LoadHandle(Generic[T]):
     """A load that is running in the background. Dropping the handle stops it."""
 
@@ -70,6 +71,7 @@ def load_async(
 ) -> LoadHandle[Any]: ...
 @overload
 def load_async(path: str | os.PathLike[str], like: T, **load_args: Unpack[LoadArgs]) -> LoadHandle[T]: ...
+@entry_point
 def load_async(
     path: str | os.PathLike[str], like: Any = None, **load_args: Unpack[LoadArgs]
 ) -> LoadHandle[Any]:

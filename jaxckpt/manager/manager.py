@@ -12,9 +12,9 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeVar, Unpack, overload
 
-from jaxckpt.errors import CheckpointError, CheckpointNotFoundError
+from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, entry_point
 from jaxckpt.loading.api import LoadArgs, Resuming, load_from, migrations_of
-from jaxckpt.manager import changes, directory, resuming
+from jaxckpt.manager import changes, directory, overview, resuming
 from jaxckpt.manager.background import Background, same_tiers
 from jaxckpt.manager.policy import Due, KeepIf, Policy, Schedule, plain_metrics, step_number
 from jaxckpt.manager.steps import OnCommit
@@ -44,6 +44,7 @@ class _Answer(NamedTuple):
     used: bool
 
 
+@entry_point
 class CheckpointManager:
     """Saves a training run as numbered steps in `directory`, deletes old ones, and resumes.
 
@@ -375,6 +376,9 @@ class CheckpointManager:
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {self._store.url!r}>"
+
+    def _repr_html_(self) -> str:
+        return overview.html(self._store, self.saving, self._options)
 
     @property
     def _background(self) -> Background:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
+from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, entry_point
 from jaxckpt.format.manifest import TooNewError
 from jaxckpt.loading.taking import taken
 from jaxckpt.loading.verify import find_faults
@@ -41,6 +41,7 @@ class Verdict(NamedTuple):
         return [heading, *(f"  {fault}" for fault in self.faults)]
 
 
+@entry_point
 def verify(path: str | os.PathLike[str], *, select: _Select = None, options: Options | None = None) -> None:
     """Read all of a checkpoint, or of a run, and raise `CorruptCheckpointError` listing all the damage found.
 

@@ -12,6 +12,7 @@ from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.text import printable
 
 _DELAY_SECONDS = 1.0  # quicker work shows nothing
+_NOTEBOOK_COLUMNS = 100
 
 
 @contextlib.contextmanager
@@ -43,7 +44,11 @@ def _draw(label: str, operation: Operation, delay: float, ended: threading.Event
     from rich import progress
     from rich.console import Console
 
-    console = Console(stderr=True)
+    # In a notebook rich would need ipywidgets. But every notebook redraws a line after a carriage return.
+    notebook = Console().is_jupyter
+    console = Console(stderr=True, force_jupyter=False, force_terminal=False if notebook else None)
+    if notebook:
+        console.width = _NOTEBOOK_COLUMNS
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -62,4 +67,8 @@ def _draw(label: str, operation: Operation, delay: float, ended: threading.Event
         )
         while not ended.wait(0.1):
             bar.update(task, completed=operation.done, refresh=True)
+            if notebook:
+                with console.capture() as line:
+                    console.print(bar)
+                print(line.get().rstrip("\n").ljust(console.width), end="\r", file=sys.stderr, flush=True)
         bar.update(task, completed=operation.done)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from jaxckpt.errors import entry_point
 from jaxckpt.options import Options, or_default
 from jaxckpt.processes.group import join
 from jaxckpt.saving.attempt import Attempt, open_destination
@@ -12,6 +13,7 @@ from jaxckpt.saving.files import Files
 from jaxckpt.saving.save import Save, SaveHandle, SaveStats
 
 
+@entry_point
 def save(
     path: str | os.PathLike[str],
     tree: Any,
@@ -39,6 +41,7 @@ def save(
     return _start(path, tree, bool(overwrite), metadata, files, or_default(options), background=False).wait()
 
 
+@entry_point
 def save_async(
     path: str | os.PathLike[str],
     tree: Any,

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from jaxckpt.errors import entry_point
 from jaxckpt.options import Options
 from jaxckpt.processes.group import join
 from jaxckpt.reporting.events import Operation
@@ -58,6 +59,7 @@ class SaveStats:
         )
 
 
+@entry_point
 class SaveHandle:
     """A save that is running in the background. `save_async` returns one."""
 

@@ -16,6 +16,7 @@ import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
+from jaxckpt.errors import entry_point
 from jaxckpt.format import layout, zarr_metadata
 from jaxckpt.format.json_values import notes
 from jaxckpt.format.nodes import ArrayRef
@@ -32,6 +33,7 @@ _CHUNK_BYTES = 4 * 2**20  # the most that a small slice has to read
 _CHUNK_NAME = re.compile(r"c(?:\.(?:0|[1-9][0-9]{0,18}))*")
 
 
+@entry_point
 def open_zarr(path: str | os.PathLike[str], *, options: Options | None = None) -> zarr.Group:
     """The checkpoint at `path` as a read-only Zarr group, with every array under its leaf's path.
 
