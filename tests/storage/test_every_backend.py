@@ -40,6 +40,9 @@ def test_an_empty_file_is_a_file(holding):
     store = holding({"empty": b""})
     assert store.read("empty") == store.read("empty", 0, 8) == b""
     assert (store.exists("empty"), store.size("empty")) == (True, 0)
+    run(store, [checked_read("empty", b"")])
+    with pytest.raises(CorruptCheckpointError, match="too short"):
+        run(store, [checked_read("empty", b"x")])
 
 
 def test_size(holding):

@@ -48,11 +48,9 @@ class Obstore:
             self._url, self.store = endpoint.url, getattr(obstore.store, kind)(endpoint.bucket, **config)
 
     def get(self, path: str, start: int, stop: int, clock: RetryClock) -> Bytes:
-        async def request(store: Any) -> Any:
-            reply = await store.get_async(path, options={"range": (start, stop)})
-            return await reply.buffer_async()
-
-        return np.frombuffer(self.ask(request, clock, "read", stop - start), np.uint8)
+        span = {"start": start, "end": stop}
+        reply = self.ask(lambda store: store.get_range_async(path, **span), clock, "read", stop - start)
+        return np.frombuffer(reply, np.uint8)
 
     def put(self, path: str, data: Bytes | bytes, clock: RetryClock) -> None:
         import obstore  # its methods would keep the buffer in a traceback, unlike its functions

@@ -24,7 +24,7 @@ LONGEST_REST = 10.0  # seconds after a look-up of credentials that failed, or th
 _SLOW_LINK = 2**23  # bytes a second for all requests together, until one of the size has been timed
 _SMALL = 2**16  # below this, a request's size does not show in its time
 _GRACE = 1.0  # for writes in flight to land when a queue closes, so that the clean-up finds their files
-_POLL = 0.05
+_POLL = 0.2
 # S3's codes for a slow upload, a conditional write while another is under way, and keys that are overdue.
 _PASSING = re.compile("RequestTimeout|ConditionalRequestConflict|ExpiredToken")
 _jitter = random.SystemRandom()  # the same seed on every host would make them all retry together
@@ -156,8 +156,8 @@ class RetryClock:
                 if (tries := tries + 1) > self._allowed(error) or (left := self._left(began)) <= 0:
                     raise
             end = time.monotonic() + min(pause * _jitter.uniform(0.5, 1), left)
-            while time.monotonic() < end:
-                time.sleep(_POLL)
+            while (left := end - time.monotonic()) > 0:
+                time.sleep(min(left, _POLL))
                 if self._abandon_at < math.inf:
                     raise CancelledError
             pause = min(2 * pause, 8)
@@ -185,7 +185,7 @@ class RetryClock:
                         last.cancel()
                     self.unanswered, last, sent, backoff = True, start(), now, 2 * backoff
                 with contextlib.suppress(TimeoutError):
-                    last.exception(timeout=_POLL)
+                    last.exception(timeout=min(_POLL, self.timeout / 10))
             answer, since = (first, began) if first.done() else (last, sent)
             pace.recent[kind].append((size, time.monotonic() - since))
             result = answer.result()

@@ -345,6 +345,8 @@ class _Driver:
                 return self._store.client.get(path, start, stop, clock)[0]
             return self._store._bucket(key, "read").move(lambda by: by.get(path, start, stop, clock), clock)
 
+        if start == stop:  # no request can ask for an empty range
+            return self._store.read(key, start, stop)
         with self._store._failing(key, "read"), ignoring(416):
             return self._store._look(key, read, self._clock)
         return b""
