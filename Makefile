@@ -10,7 +10,7 @@ CONDA = $(or $(shell command -v micromamba || command -v mamba || command -v con
   $(error $@ comes from conda-forge, so install micromamba, mamba or conda first))
 conda-forge = "$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/.tools/$1" --override-channels -c conda-forge $2
 
-.PHONY: demo test test-gpu test-transformers lint soak bench peers cuda-compiler minio rclone azurite clean
+.PHONY: demo test test-gpu test-transformers test-trainers lint soak bench peers cuda-compiler minio rclone azurite clean
 
 demo: $(VENV)/installed-examples
 	@$(BIN)/python examples/demo.py
@@ -30,6 +30,21 @@ test-transformers: $(VENV)/installed-test .tools/transformers/installed
 	$(PYTHON) -m venv .tools/transformers
 	.tools/transformers/bin/python -m pip install --quiet --no-compile torch==2.13.0 transformers
 	@touch $@
+
+# Tunix and MaxText need Python 3.12, and each needs another JAX.
+PYTHON312 ?= $(or $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null),.tools/python3.12/bin/python)
+TRAINERS := .tools/tunix/installed .tools/maxtext/installed
+
+test-trainers: $(VENV)/installed-test $(TRAINERS)
+	$(BIN)/python -m pytest -n 2 tests/examples/check_trainers.py $(ARGS)
+
+$(TRAINERS): .tools/%/installed: tests/examples/trainers/%.txt pyproject.toml | $(BIN)/uv $(PYTHON312)
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON312) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python -r pyproject.toml -r $<
+	@touch $@
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
 
 lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/ruff check .

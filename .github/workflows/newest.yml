@@ -29,3 +29,13 @@ jobs:
           .venv/bin/python -m pip list
       # That release itself need not work with libraries that came after it.
       - run: make cuda-compiler test ARGS=--ignore=tests/compatibility/test_first_release.py
+
+  trainers:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make test-trainers
