@@ -176,7 +176,7 @@ size_t huffman_frame(const uint8_t *data, size_t size, uint8_t *frame) {
     uint32_t counts[256];
     count_bytes(data, size, size > BLOCK_SYMBOLS ? SAMPLED_EVERY : SAMPLED_RUN, counts);
     size_t length = write_frame(counts, data, size, frame);
-    if (!length) {
+    if (!length && size > BLOCK_SYMBOLS) {
         count_bytes(data, size, SAMPLED_RUN, counts);
         length = write_frame(counts, data, size, frame);
     }

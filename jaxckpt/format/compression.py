@@ -31,6 +31,8 @@ _KIND = bytes([2, 1, 0x81])  # the versions of Blosc's format and of zstd's, and
 _SIZE = struct.Struct("<I")
 _SHORTEST_PLANE = 128  # Blosc does not split a block into shorter ones
 _SPLIT_FROM = 2**12  # elements. With fewer, the planes' headers take what they save
+_SAMPLED_FROM = 2**15  # elements. With fewer, a sample takes longer than a good choice saves
+_SAMPLED_RUN = 256  # elements, of which 16 runs are the least that the engine's Huffman coder takes
 # Steps of the golden ratio cover a chunk evenly, and fall in with no period of its rows.
 _SAMPLED_AT = np.arange(16) * 0.6180339887 % 1
 
@@ -143,9 +145,9 @@ def _code(streams: memoryview, size: int, coders: Sequence[_Coder | None]) -> in
 
 def _choose_coders(raw: Bytes, width: int) -> list[_Coder | None]:
     """For each plane, what does best on a sample. Integers, images and zeros compress in other planes too."""
-    if len(raw) < width * _SPLIT_FROM:
-        return [plain_zstd] * width
-    run = _SPLIT_FROM // len(_SAMPLED_AT) * width
+    if len(raw) < width * _SAMPLED_FROM:
+        return [*[plain_zstd] * (width - 1), _entropy_coded if width > 1 else plain_zstd]
+    run = _SAMPLED_RUN * width
     runs = raw[: len(raw) // run * run].reshape(-1, run)
     sample = runs[(_SAMPLED_AT * len(runs)).astype(np.intp)].reshape(-1)
     split(sample, planes := np.empty_like(sample), width, 0, None)

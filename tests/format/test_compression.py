@@ -53,7 +53,7 @@ def test_we_and_blosc_decode_frames_of_any_size(content, dtype, either_way):
     dtype = np.dtype(dtype)
     most = 2 * MIB // dtype.itemsize + 2
     data = CONTENTS[content](np.random.default_rng(0), most * dtype.itemsize)
-    for count in (1, 127, 128, 4095, 4096, 4097, most // 2 - 1, most // 2, most):
+    for count in (1, 127, 128, 4095, 4096, 4097, 2**15, most // 2 - 1, most // 2, most):
         raw = data[: count * dtype.itemsize]
         frame, _ = compress(raw, dtype)
         assert len(frame) <= len(raw) + len(raw) // 128 + 1024
