@@ -105,7 +105,8 @@ def _started(entry: Entry, arguments: Mapping[str, Any]) -> Iterator[_Process]:
 
 
 def _serve(module: str, name: str, arguments: dict[str, Any]) -> None:
-    with os.fdopen(os.dup(1), "w") as answers:
+    # The pipe stays open until the process ends, by when the log has any traceback.
+    with os.fdopen(os.dup(1), "w", closefd=False) as answers:
         os.dup2(2, 1)  # what the contender prints goes to the log
         rounds = getattr(importlib.import_module(module), name)(**arguments)
         for _ in sys.stdin:

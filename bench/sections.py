@@ -12,6 +12,7 @@ from bench import (
     coordination,
     devices,
     exporting,
+    long_run,
     memory,
     scale,
     sharing,
@@ -100,6 +101,16 @@ def compression(s: Setting) -> Results:
 
 def compressed_link(s: Setting) -> Results:
     return bucket.compressed_link(s.ram, 1) if _has_minio() else {}
+
+
+def slim(s: Setting) -> Results:
+    return take_turns({"run": Entry(long_run.kept_bytes, [{"folder": s.disk}], 1, warm_up=False, devices=1)})
+
+
+def many_steps(s: Setting) -> Results:
+    return take_turns(
+        {f"{n:,}": _entry(long_run.saves_among, s.repeats, kept=n, folder=s.ram) for n in (20, 20_000)}
+    )
 
 
 def engines(s: Setting) -> Results:
@@ -289,10 +300,11 @@ def _has_history() -> bool:
     return found
 
 
-_DEFAULT = (llm, many, peers, cold, compression, compressed_link, local_tier, shared_reads)
+_DEFAULT = (llm, many, peers, cold, compression, compressed_link, slim, local_tier, shared_reads)
 _ON_REQUEST = (
     release,
     finite,
+    many_steps,
     peers_disk,
     accelerator,
     engines,

@@ -93,6 +93,13 @@ def _cold(r: Results) -> Table:
     ]
 
 
+def _slim(r: Results) -> Table:
+    return [
+        ["20 steps of fine-tuning distilgpt2", "Orbax", "jaxckpt, compressed, with `slim`"],
+        ["GiB stored", _median(r, "run", "orbax"), _median(r, "run", "native")],
+    ]
+
+
 def _compressed_link(r: Results) -> Table:
     rows = [
         [label, *[_median(r, "jaxckpt", f"{name} {figure}") for figure in _SAVE_AND_LOAD]]
@@ -222,6 +229,10 @@ TABLES: dict[str, Callable[[Results], Table]] = {
     "cold": _cold,
     "compression": functools.partial(race, "One thread", _COMPRESSION),
     "compressed_link": _compressed_link,
+    "slim": _slim,
+    "many_steps": functools.partial(
+        grid, "Steps kept", {"save": "`save` and `wait`, ms", "save cpu": "CPU, ms"}
+    ),
     "release": _release,
     "accelerator": _accelerator,
     "engines": functools.partial(race, "llm, seconds", _SAVE_AND_LOAD),

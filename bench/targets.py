@@ -76,6 +76,12 @@ def _others(results: dict[str, Results]) -> Iterable[list[str]]:
     if r := results.get("cold"):
         times = (values(r, "native", figure) for figure in ("direct reads", "cold load"))
         yield _ratio("cold load's rate, against direct reads with no checksum", *times, least=0.9)
+    if r := results.get("slim"):
+        sizes = (values(r, "run", name) for name in ("orbax", "native"))
+        yield _ratio("bytes of 20 steps: Orbax's, against slim and compressed", *sizes, least=5)
+    if r := results.get("many_steps"):
+        times = (values(r, kept, "save") for kept in ("20,000", "20"))
+        yield _ratio("a manager's save among 20,000 steps, against 20", *times)
     if r := results.get("finite"):
         times = (values(r, "llm", name) for name in ("with", "without"))
         yield _ratio("llm save, time with the finite check against without", *times, most=1.05)
