@@ -87,12 +87,18 @@ def test_once_the_pools_have_grown_a_save_blocks_on_a_few_calls(tmp_path):
 
 @pytest.mark.parametrize("gpu", [True, False], ids=["gpu", "tpu"])
 def test_shards_in_another_axis_order_are_transposed_by_the_workers(tmp_path, monkeypatch, gpu):
-    real, threads = write.raw_bytes, set()
+    real_test, real_bytes, threads = pinned._is_transposed, write.raw_bytes, set()
+
+    def is_transposed(view):
+        if transposed := real_test(view):
+            threads.add(threading.current_thread().name)
+        return transposed
 
     def raw_bytes(value, shape):
-        threads.add(threading.current_thread().name)
-        return real(value, shape)
+        assert value.flags.c_contiguous
+        return real_bytes(value, shape)
 
+    monkeypatch.setattr(pinned, "_is_transposed", is_transposed)
     monkeypatch.setattr(write, "raw_bytes", raw_bytes)
     tree = [jax.device_put(x, Format(Layout((1, 0)), x.sharding)) if gpu else x for x in state(2)]
     with accelerators(gpu=gpu, transposed=not gpu):
