@@ -63,14 +63,14 @@ def copy_checkpoint(source: Source, store: Store, overwrite: bool, options: Opti
 def _has_copy(
     store: Store, source: Manifest, scores: Mapping[str, float], overwrite: bool, options: Options
 ) -> bool:
-    """A step that is slim on one side only stays as it is, unless `overwrite` can make the copy whole."""
+    """A whole copy of a step that has since been slimmed counts, but a slim copy of a whole step does not."""
     there = commit.refuse_too_new(store)
     if there is None or not layout.same_origin(there.attempt, source.attempt):
         return False
     stored = copies.Stored(store, there.attempt, copies.files_of_manifest(there), {}, there.files)
-    if not copies.is_complete(store, there.attempt, stored):
+    if there.slim > source.slim or not copies.is_complete(store, there.attempt, stored):
         return False
-    if overwrite and (there.slim > source.slim or _is_damaged(store, options)):
+    if overwrite and _is_damaged(store, options):
         return False
     if scores:
         metrics.add_metrics(store, there.attempt, scores)

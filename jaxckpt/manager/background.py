@@ -56,19 +56,23 @@ class Background:
         return not self.idle or bool(self.tier and self.tier.uploads and self.tier.uploads.busy)
 
     def save(
-        self, number: int, tree: Any, metrics: Mapping[str, float], metadata: Any, files: Files | None,
-        overwrite: bool,
+        self, number: int, tree: Any, read_metrics: Callable[[], dict[str, float]], metadata: Any,
+        files: Files | None, overwrite: bool,
     ) -> None:  # fmt: skip
         """Start saving a step, after the one before it."""
-        tier, writer = self.tier, self.writer
+        tier, writer, metrics = self.tier, self.writer, dict[str, float]()
         restore: Callable[[], None] | None = None
 
         def prepare(save: Save) -> None:
+            """On the caller's thread. The other processes hear at once of what this one refuses."""
             nonlocal restore
+            metrics.update(read_metrics())
             self._check_tree(save)
+            self.retention.supplied |= self._policy.best_by in metrics
             restore = tier.prepare(save) if tier else None
 
         def write(save: Save) -> SaveStats:
+            """In the background."""
             with naming(number), save.running(overwrite):
                 if tier and restore:
                     if tier.write(save, number, replaces, metrics):
@@ -82,23 +86,27 @@ class Background:
             return stats
 
         self.collect()
-        replaces = self._make_way(number, overwrite)
-        self.retention.supplied |= self._policy.best_by in metrics
+        replaces = self._admit(number, overwrite)
         save = Save(self._store.child(str(number)), self._options)
         save.start(tree, metadata, files, write, background=True, prepare=prepare, keep=self._pending.append)
 
     def rewind(self, number: int) -> None:
-        """On every process."""
-        self.collect()
-        self._take_over(to_save=False)
-        if uploads := self._uploads:
-            uploads.finish(restart=True)
-
+        """On every process. The later steps that are only in `local` are uploaded first, to be set aside."""
         try:
+            self.retention.paused = True  # or those steps would displace the one that is wanted
+            self.collect()
+            self._take_over(to_save=False)
+            if uploads := self._uploads:
+                uploads.finish(restart=True)
             self._go_back(lambda progress: changes.rewind(self._store, number, self._options, progress))
         finally:
+            self.retention.paused = False
             if self.tier:
                 self.tier.let_go(even_if_training=False)
+
+    def forget_position(self) -> None:
+        """Another job may have saved since."""
+        self._hooked = self.position = None
 
     def collect(self) -> None:
         """Wait for the pending save, and raise its failure."""
@@ -168,7 +176,7 @@ class Background:
             return False
         return True
 
-    def _make_way(self, number: int, overwrite: bool) -> bool:
+    def _admit(self, number: int, overwrite: bool) -> bool:
         """On every process: raise unless the step may be saved. True if it may replace one.
 
         A step above the latest, which is the usual case, needs no request to the storage.
@@ -187,8 +195,8 @@ class Background:
 
         if self._hooked is not False:  # a later save takes this round trip only if there is a hook
             with together(options) as group:
-                self._hooked, at = group.agree(self.tier is not None, greet)
-            self.position = Position(*at)
+                hooked, at = group.agree(self.tier is not None, greet)
+            self.position, self._hooked = Position(*at), hooked
         if (good := self.fell_back_to) is not None:
             self._go_back(lambda progress: changes.set_aside_after(store, good, options, progress))
         self._take_over(to_save=True)

@@ -58,7 +58,8 @@ class CheckpointManager:
 
     A step is kept if any `keep_*` rule keeps it, and all are if none is set. So is the last good step: the
     newest of those with the fewest arrays that hold a NaN or an infinity. With several processes, each
-    must call `save`, `resume`, `rewind`, `watch`, and `load` of "latest" or "best". Any may call the rest.
+    must call `save`, `resume`, `rewind`, `watch`, and `load` of "latest" or "best", and with `local`,
+    `wait`. Any may call the rest.
 
     Args:
         directory: A folder or URL. Nothing is written there before the first save.
@@ -153,7 +154,7 @@ class CheckpointManager:
             answer = self._ask(number, use=True)
             if not (answer.due or force):
                 return False
-            background.save(number, tree, self._checked(metrics), metadata, files, bool(overwrite))
+            background.save(number, tree, lambda: self._checked(metrics), metadata, files, bool(overwrite))
             self._schedule.saved()
             if not notices.has_listener(self) and process(Options())[1] == 1:
                 self._warn_once(
@@ -275,6 +276,11 @@ class CheckpointManager:
             self._background.settle(upload="all")
             with together(options) as group:
                 chosen = group.agree(None, lambda _: self._choose(step, group.check))
+            for resumed in (
+                self._background.tier.resumed if self._background.tier and step == "latest" else ()
+            ):
+                if chosen is None or resumed > chosen[0]:
+                    self._uploaded(resumed)  # which raises
             if chosen is None:
                 raise directory.not_found(self._store, step, self._options)
             number, name = chosen
@@ -360,13 +366,17 @@ class CheckpointManager:
         With `local`, it first uploads the steps that an earlier job left, so every process must call it.
         """
         tier = self._background.tier
-        self._background.wait(take_over=bool(tier and (tier.left_waiting or self._background.alone)))
+        self._background.wait(
+            take_over=bool(tier and (tier.left_waiting or not tier.surveyed or self._background.alone))
+        )
 
     def close(self) -> None:
         """`wait`, and stop listening for SIGTERM. A closed manager still reads, but does not save."""
         self._close(None)
 
     def __enter__(self) -> Self:
+        if self._closed:
+            self._background.forget_position()
         self._closed = False
         notices.listen(self)
         return self

@@ -23,6 +23,7 @@ from jaxckpt.errors import (
 from jaxckpt.format.manifest import TooNewError
 from jaxckpt.manager import directory, divergence, record
 from jaxckpt.manager.directory import Listing
+from jaxckpt.manager.record import Rewind
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup, together
 from jaxckpt.reporting.events import for_step
@@ -267,17 +268,21 @@ def watch(
     # Listing a bucket costs money, and the other processes must hear something within their timeout.
     longest = min(1.0 if store.cheap_requests else 10.0, options.timeout / 2)
     backlog: list[int] = []
+    rewinds: Sequence[Rewind] = ()
+    last = -1
 
     def above(last: int, group: ProcessGroup) -> list[int]:
         steps = directory.all_steps(store, options, last, group.check)
         return [number for number, step in steps.items() if not (step.lost or step.aside)]
 
-    def poll(
-        last: int, deadline: float, pause: float, group: ProcessGroup, _: object
-    ) -> tuple[int | None, bool]:
+    def poll(deadline: float, pause: float, group: ProcessGroup, _: object) -> tuple[int | None, bool]:
         """The next step if there is one, and whether to go on."""
+        nonlocal last, rewinds
         if stopped():
             return None, False
+        known, rewinds = rewinds, record.read(store, [record.FILE]).rewinds
+        if back := [rewind.step for rewind in rewinds if rewind not in known and rewind.step < last]:
+            last, backlog[:] = min(back), []  # the steps after it will be new ones
         late = time.monotonic() >= deadline
         while backlog:  # since they were listed, retention or a rewind may have taken some
             if (step := directory.find(store, backlog.pop())) and not step.is_aside(record.read(store)):
@@ -296,13 +301,12 @@ def watch(
             time.sleep(min(left, _NAP))
         return None, not late
 
-    last = -1
     while True:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         step, pause = None, _SHORTEST_PAUSE
         while step is None:
             with together(options) as group:
-                step, going = group.agree(None, functools.partial(poll, last, deadline, pause, group))
+                step, going = group.agree(None, functools.partial(poll, deadline, pause, group))
             if not going:
                 return
             pause = min(pause * 1.5, longest)

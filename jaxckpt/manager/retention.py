@@ -46,6 +46,7 @@ class Retention:
         self.known = KnownSteps(store, policy, options)
         self.held: list[int] = []  # the steps that `on_commit` has not finished with
         self.supplied = False  # whether this manager's own saves give the metric `best_by`
+        self.paused = False
         self._passes = Serial(pending.THREAD)
         self._asking: set[int] = set()  # the threads that are inside `keep_if`
         self._rule_failed: set[int] = set()  # the steps for which `keep_if` has raised
@@ -204,6 +205,8 @@ class Retention:
 
     def _pass(self) -> None:
         self._requested = False
+        if self.paused:
+            return
         try:
             for number in sorted(self._untidy - self._unsettled):
                 self._try(number, partial(self._tidy, number))

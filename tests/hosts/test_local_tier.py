@@ -472,6 +472,14 @@ def test_a_step_that_was_never_uploaded_survives_the_loss_of_any_one_host(three,
     assert CheckpointManager(job.url, options=job.options).metrics(2) == {"loss": 0}
 
 
+def test_wait_uploads_what_an_earlier_job_left_even_without_resume(two, job, s3):
+    two.run(begin, job)
+    strand(two, job, s3.proxy, 2)
+    two.run(begin, job)
+    two.run(call, job, "wait")
+    assert_in_bucket(job, [2])
+
+
 def rewind(job, step):
     _managers[job.url].rewind(step)
 

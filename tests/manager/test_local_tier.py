@@ -16,6 +16,7 @@ import pytest
 import jaxckpt
 from jaxckpt import CheckpointExistsError, CheckpointManager, CorruptCheckpointError, Options, StorageError
 from jaxckpt.format import layout
+from jaxckpt.manager.local import folders
 from jaxckpt.storage.failures import failure
 from tests.accelerator import accelerators
 from tests.manager.runs import (
@@ -273,10 +274,9 @@ def test_resume_writes_nothing_and_wait_uploads(run, local):
     before, manager = snapshot(run.parent), CheckpointManager(run, local=local)
     assert manager.resume(tree(0))[1] == 2 and not manager.saving
     assert (manager.metrics(2), manager.metadata(2), manager.steps()) == ({"loss": 2}, None, [1])
-    with pytest.raises(
-        jaxckpt.CheckpointNotFoundError, match=r"(?s)only in the hosts' local folders.*`wait`"
-    ):
-        manager.load(2)
+    for step in (2, "latest"):
+        with pytest.raises(jaxckpt.CheckpointNotFoundError, match=r"(?s)only in the hosts' local.*`wait`"):
+            manager.load(step)
     assert snapshot(run.parent) == before
     CheckpointManager(run, local=local).wait()
     assert value(manager.load(2)) == 2
@@ -309,10 +309,33 @@ def test_a_rewind_leaves_behind_the_later_steps_that_are_only_local(run, local):
 
 def test_a_manager_with_local_uploads_before_it_rewinds_and_so_loses_nothing(run, local):
     stranded(run, local, [1], [2, 3])
-    with CheckpointManager(run, local=local) as manager:
-        manager.rewind(2)
-        assert manager.resume(tree(0))[1] == 2 and manager.steps() == [1, 2] and value(manager.load(3)) == 3
-    assert CheckpointManager(run, local=local).resume(tree(0))[1] == 2
+    with CheckpointManager(run, local=local, keep_last=1) as manager:
+        manager.rewind(1)
+        assert manager.resume(tree(0))[1] == 1 and [value(manager.load(step)) for step in (2, 3)] == [2, 3]
+    assert CheckpointManager(run, local=local).resume(tree(0))[1] == 1
+
+
+def test_no_step_that_an_earlier_job_left_is_skipped(run, local):
+    stranded(run, local, [], [1, 2, 3])
+    committed = []
+    rules = {"keep_last": 1, "on_commit": lambda step, _: committed.append(step)}
+    with CheckpointManager(run, local=local, **rules) as manager, held_commits():
+        manager.save(4, tree(4))
+        manager.steps()
+    assert committed == [1, 2, 3, 4]
+
+
+def test_a_job_that_starts_while_a_reader_surveys_the_local_folders_sees_its_lock(run, local):
+    stranded(run, local, [1], [2])
+    reader, locked = CheckpointManager(run, local=local), []
+
+    def look(store, key):
+        if "/run-" in store.url and not locked:
+            locked.append(folders.is_locked(store))
+
+    with intercepted("list", look):
+        reader.wait()
+    assert locked == [True]
 
 
 def test_the_last_good_step_is_not_skipped(run, local):

@@ -227,3 +227,14 @@ def diverge_on_one(path):
 
 def test_one_processs_nan_keeps_the_last_good_step_whole_for_all(cluster, tmp_path):
     assert cluster.run(diverge_on_one, tmp_path) == [([3, 4, 6], 4, ["x"])] * 3
+
+
+def save_a_bad_metric_on_one(path):
+    with CheckpointManager(path, options=OPTIONS) as manager:
+        manager.save(1, state(1), metrics={"loss": "high" if jax.process_index() == 1 else 1})
+
+
+def test_a_metric_that_one_process_refuses_fails_the_save_on_all(cluster, tmp_path):
+    assert all(
+        "The metric loss" in str(error) for error in cluster.outcomes(save_a_bad_metric_on_one, tmp_path)
+    )

@@ -49,6 +49,25 @@ def test_rewinding_to_a_step_that_was_set_aside_brings_back_those_that_led_to_it
     assert manager.steps() == [10, 20, 25, 30]
 
 
+@pytest.mark.parametrize("latest", [False, True])
+def test_watch_follows_a_run_that_goes_back(tmp_path, latest):
+    manager = fill(tmp_path, [10, 20, 30])
+    manager.rewind(20)
+    fill(tmp_path, [30, 40])
+    steps = CheckpointManager(tmp_path).watch(0, latest=latest)
+    assert 40 in steps
+    manager.rewind(20)
+    fill(tmp_path, [25, 30])
+    assert list(steps) == [25, 30][latest:]
+
+
+def test_a_manager_that_is_entered_again_sees_what_was_saved_meanwhile(tmp_path):
+    manager = fill(tmp_path, [10])
+    fill(tmp_path, [50])
+    with manager, pytest.raises(CheckpointExistsError, match="below the latest"):
+        manager.save(20, tree(20))
+
+
 def test_a_new_step_below_the_latest_is_refused_and_names_rewind(anywhere):
     fill(anywhere, [10, 20])
     with CheckpointManager(anywhere) as manager:

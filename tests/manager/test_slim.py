@@ -125,7 +125,7 @@ def test_an_old_step_that_the_globs_do_not_fit_or_that_is_damaged_stays_as_it_is
     assert [caplog.text.count(f"Step {step} stays as it is") for step in (1, 2)] == [1, 1]
 
 
-def test_a_copy_keeps_whichever_it_has_unless_it_can_be_made_whole(tmp_path):
+def test_a_copy_can_make_a_step_whole_and_never_makes_one_slim(tmp_path):
     run, early, late = (tmp_path / name for name in ("run", "early", "late"))
     train(run, [1])
     jaxckpt.copy(run, early)
@@ -133,7 +133,7 @@ def test_a_copy_keeps_whichever_it_has_unless_it_can_be_made_whole(tmp_path):
     for copy in (early, late):
         jaxckpt.copy(run, copy, overwrite=True)
     assert [slim_steps(CheckpointManager(copy)) for copy in (early, late)] == [[], [1]]
-    jaxckpt.copy(early, late, overwrite=True)
+    jaxckpt.copy(early, late)
     assert slim_steps(CheckpointManager(late)) == []
 
 

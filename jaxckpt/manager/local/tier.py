@@ -38,7 +38,7 @@ class LocalTier:
         self.resumed: dict[int, tuple[Any, Mapping[str, float]]] = {}
         self.left_waiting = False  # `resume` saw steps that have yet to be uploaded
         self._trains = False  # it has taken over in order to save
-        self._surveyed = False  # so lost steps have had their warning
+        self.surveyed = False
         self._damaged: set[str] = set()
         self._lock: folders.Lock | None = None
 
@@ -106,8 +106,11 @@ class LocalTier:
             if not (uploads := self._open(group, create=to_save)):
                 return []
             while True:
-                busy = group.agree(folders.is_locked(uploads.run), any)
-                found, here = survey(self._store, uploads.run, group, warn=not (busy or self._surveyed))
+                if not (busy := group.agree(folders.is_locked(uploads.run), any)):
+                    self._lock = folders.Lock(
+                        uploads.run, create=to_save
+                    )  # before a job that starts can save
+                found, here = survey(self._store, uploads.run, group, warn=not (busy or self.surveyed))
                 steps = [step for at, step in found if at.attempt not in self._damaged]
                 waiting = [step for at, step in found if step in steps and not at.committed]
                 if not (busy and waiting and to_save):
@@ -115,7 +118,8 @@ class LocalTier:
                 time.sleep(min(1, self._options.timeout / 10))
                 if group.agree(None, lambda _: time.monotonic() > deadline):
                     raise commit.other_writer(uploads.run, f"has yet to upload step {waiting[-1].number}")
-            self._lock = folders.Lock(uploads.run, create=to_save)
+            if busy and to_save:
+                self._lock = folders.Lock(uploads.run)
             # All have listed before any saves, since the processes of one host may share the folder.
             group.agree(None, lambda _: None)
         if not busy:
@@ -123,7 +127,7 @@ class LocalTier:
             folders.remove(uploads.run, [folder for folder in here if to_save and folder.attempt not in kept])
             uploads.adopt(waiting, steps[-1] if steps else None)
             self.resumed = {}
-        self._trains, self.left_waiting = to_save, False
+        self._trains, self.left_waiting, self.surveyed = to_save, False, True
         return [step.number for step in waiting]
 
     def let_go(self, *, even_if_training: bool = True) -> None:
@@ -138,7 +142,7 @@ class LocalTier:
             if not (uploads := self._open(group, create=False)):
                 return None
             found, _ = survey(self._store, uploads.run, group, warn=True)
-        self._surveyed, self.resumed = True, {}
+        self.surveyed, self.resumed = True, {}
         waiting = {at.number: (at, step) for at, step in found if not at.committed}
         committed = {str(at.number): (at, step) for at, step in found if at.committed}
         self.left_waiting = bool(waiting) and not self._trains

@@ -134,8 +134,9 @@ class Uploads:
             queue = self._queue | new
             good = min(reversed(queue), key=lambda attempt: queue[attempt].nonfinite, default=None)
             for attempt, place in queue.items():
-                # If a skipped step replaces one in the directory, the old one would stay in its place.
-                kept = place.step.number in wanted or place.step.overwrite
+                # If a skipped step replaces one in the directory, the old one would stay in its place. One
+                # that an earlier job left may be the last good step.
+                kept = place.step.number in wanted or place.step.overwrite or place.step.found
                 queue[attempt] = place._replace(kept=kept or (attempt == good != step.attempt))
             skipped = [
                 attempt
