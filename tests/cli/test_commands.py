@@ -66,6 +66,7 @@ def test_ls_gives_strict_json(cli, tmp_path):
         "format": "jaxckpt",
         "metadata": {"id": {"base64": "YQ=="}},
         "nbytes": 64,
+        "stored_bytes": jaxckpt.inspect("c").stored_bytes,
     }
     assert leaves["loss"]["value"] == {"float": "inf"}
     assert leaves["w"] == {
@@ -93,12 +94,12 @@ def test_ls_lists_a_runs_steps_even_damaged_ones(cli):
         (10, {}, "unfinished, or lost its manifest"),
     ]
     rows = cli("ls", "run").rows
-    assert rows[1] == "step saved loss step problem" and rows[3].endswith("nan 12345678")
+    assert rows[1] == "step saved stored loss step problem" and rows[3].endswith("nan 12345678")
 
 
 def test_ls_lists_orbax_runs_and_steps(cli, tmp_path):
     run = sample("0.6.4_mgr", tmp_path)
-    assert cli("ls", run).rows[1:] == ["step format l", "3 orbax 1"]
+    assert cli("ls", run).rows[1:] == ["step format stored l", "3 orbax 1.2 KiB 1"]
     assert ": orbax, " in cli("ls", run / "3").out
 
 
