@@ -12,6 +12,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -33,6 +34,7 @@ Values = npt.NDArray[Any]
 Devices = tuple[Device, ...]
 Shards = Sequence[jax.Array]  # of one shape and dtype, one on each of some devices
 _SPLIT, _SAME = jax.P("device"), jax.P()  # type: ignore[no-untyped-call]
+_making = threading.Lock()
 FAILURES = (RuntimeError, ValueError)  # JAX raises either when memory runs out
 
 
@@ -254,9 +256,14 @@ def _compile(function: Callable[..., Any], devices: Devices, static: Any, arrays
         program(function, devices, *static).lower(*[argument(s, d, devices) for s, d in arrays]).compile()
 
 
-@functools.lru_cache(maxsize=4096)
 def program(function: Callable[..., Any], devices: Devices, *static: Any) -> Any:
     """One of `PROGRAMS`, with its last arguments given, for each of these devices to run on its shards."""
+    with _making:  # or threads that ask at once would each get their own, and each compile it
+        return _jitted(function, devices, static)
+
+
+@functools.lru_cache(maxsize=4096)
+def _jitted(function: Callable[..., Any], devices: Devices, static: tuple[Any, ...]) -> Any:
     row = _in_a_row(devices)
 
     def run(*arrays: Any) -> Any:

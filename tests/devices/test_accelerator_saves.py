@@ -377,10 +377,10 @@ def test_an_arrays_shards_are_listed_before_any_worker_asks_for_them(tmp_path, m
     first, real = {}, shards.shard_arrays
 
     def listing(array):
-        first.setdefault(id(array), threading.current_thread())
+        first.setdefault(id(array), threading.current_thread().name)
         return real(array)
 
     monkeypatch.setattr(shards, "shard_arrays", listing)
     with accelerators():
         jaxckpt.save(tmp_path, state(3, devices=8))  # in one pack
-    assert list(first.values()) == [threading.current_thread()] * 3
+    assert list(first.values()) == ["jaxckpt save"] * 3
