@@ -100,8 +100,10 @@ def commit(
         old = _understood(store, _manifest(store)) if overwrite else None
         if only and (old is None or old.attempt != only or any(other != only for other in rivals)):
             raise other_writer(store, "changed the checkpoint meanwhile")
-        if old and not only:  # a paused copy of the old checkpoint must not take this one's place
-            copies = [other for other in rivals if layout.same_origin(other, old.attempt)]
+        # A paused copy of the old checkpoint, such as a slim one, must not take this one's place.
+        if copies := [
+            other for other in rivals if old and not only and layout.same_origin(other, old.attempt)
+        ]:
             store.delete([layout.staged_manifest(other) for other in copies])
         if not store.renames:  # nothing can stop the request, so others must know when it could succeed
             store.put(staged, _replacing(old))

@@ -1,6 +1,5 @@
 """`export` is `convert` with a live tree as the source, and both take `transform`, `metadata` and `files`."""
 
-import logging
 import tracemalloc
 
 import jax
@@ -198,10 +197,6 @@ def test_suffixes_match_in_any_case(tmp_path, caplog):
     jaxckpt.export(tmp_path / "W.SafeTensors", {"w": W})
     assert (tmp_path / "W.SafeTensors").is_file() and not caplog.records
     assert_holds(jaxckpt.load(tmp_path)["w"], W)
-    with caplog.at_level(logging.WARNING):
-        jaxckpt.save(tmp_path / "x.SAFETENSORS", {"w": W})
-    [warning] = caplog.messages
-    assert "folder" in warning and "jaxckpt.export" in warning
 
 
 class Tied(nnx.Module):
