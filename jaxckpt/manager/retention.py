@@ -233,7 +233,7 @@ class Retention:
         """Changing a step is slow. Meanwhile the run may have been rewound, or the latest may have gone."""
         found = directory.look(self.store, latest)
         there = found.step or directory.find(self.store, latest)
-        if record.read(self.store, [record.FILE]).aside != self.known.record.aside:
+        if record.read(self.store, [record.FILE]).set_aside != self.known.record.set_aside:
             self.known.outdated()
             return False
         return there is not None and not there.lost and not found.leftovers.marked

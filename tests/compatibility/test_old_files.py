@@ -42,7 +42,11 @@ def test_its_steps_are_set_aside_and_slimmed(old, tmp_path):
         manager.rewind(2)
         manager.save(3, programs.state(30))
     assert manager.steps() == [1, 2, 3] and manager.metrics(1) == {"loss": programs.LOSSES[1]}
-    assert manager.load(1).keys() == {"w"} and manager.load(1)["w"][0] == 1 and manager.load(4)["step"] == 4
+    assert (
+        manager.load(1).keys() == {"w"}
+        and manager.load(1, to="numpy")["w"][0] == 1
+        and manager.load(4)["step"] == 4
+    )
 
 
 def test_a_run_that_was_killed_in_a_save_resumes_and_is_swept(old, tmp_path):

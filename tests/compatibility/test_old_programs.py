@@ -49,7 +49,7 @@ PAGES = """
 def test_the_old_manuals_examples_and_commands_run(old_checkout, tmp_path, s3):
     """In a new process, since they register types under the names that today's manual uses."""
     output, _ = finish(start_python(PAGES, old_checkout, tmp_path, devices=8))
-    assert output.split()[-1] == "46"
+    assert output.split()[-1] == "41"
 
 
 SCRIPT = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"

@@ -1,5 +1,6 @@
 """Saving on some processes, and loading on the same or others."""
 
+import collections
 import contextlib
 import os
 from unittest import mock
@@ -304,4 +305,6 @@ def test_several_processes_save_to_a_bucket(pair, s3):
     pair.run(round_trip_on_s3, s3.url, s3.proxy.url)
     check_state(s3.url)
     written = [request.path for request in s3.proxy.requests if request.method == "PUT"]
-    assert len(written) - len(set(written)) == 1  # the manifest, once for each save
+    again = collections.Counter(written) - collections.Counter(set(written))
+    # The manifest is written by each save, and the first claim twice, to try the server's conditions.
+    assert sorted(path.rpartition("/")[2] for path in again.elements()) == ["claim", "manifest.msgpack"]

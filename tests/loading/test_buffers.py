@@ -31,7 +31,8 @@ MEASURE = """
 """
 
 
-def test_address_space_mappings_and_resident_memory(tmp_path):
+def test_address_space_mappings_and_resident_memory(tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # or a thread may happen to reserve 64 MiB of its own
     jaxckpt.save(tmp_path, [np.full(MIB + 100, n, np.uint8) for n in range(128)])
     size, mappings, freed, low, high, explained = finish(start_python(MEASURE, tmp_path))[0].split()
     assert int(size) < 140 and int(mappings) < 16 and int(freed) > 110

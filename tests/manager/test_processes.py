@@ -109,9 +109,9 @@ def test_all_fall_back_though_only_one_reads_the_damage(cluster, tmp_path):
     errors = cluster.outcomes(resume, tmp_path, mismatch_on=1)
     assert all(isinstance(error, jaxckpt.MismatchError) and "extra" in str(error) for error in errors)
     flip_a_bit(tmp_path / "2", "2-*")
-    for error in cluster.outcomes(resume, tmp_path):
+    for process, error in enumerate(cluster.outcomes(resume, tmp_path)):
         assert isinstance(error, jaxckpt.CorruptCheckpointError)
-        assert "On process 2" in str(error) and "last good step is 1" in str(error)
+        assert ("On process 2" in str(error)) == (process != 2) and "last good step is 1" in str(error)
     assert cluster.run(resume, tmp_path, fallback=True) == [(1, (1, 10 + i)) for i in range(3)]
 
 
@@ -207,8 +207,8 @@ def save_only_when_asked(path, answer):
 
 @pytest.mark.parametrize("answer", [True, False], ids=["answered", "unanswered"])
 def test_a_request_to_stop_reaches_all_at_one_step_and_ends_them_if_no_save_answers_it(tmp_path, answer):
-    with Cluster(2) as cluster:
-        first, second = cluster.outcomes(save_only_when_asked, tmp_path, answer)
+    with Cluster(3) as cluster:
+        first, second, _ = cluster.outcomes(save_only_when_asked, tmp_path, answer)
     if answer:
         assert first == second == (int(entries(tmp_path)[-1]), True, True)
     else:

@@ -151,12 +151,12 @@ def test_a_converted_step_commits_its_metrics_with_it(tmp_path, anywhere):
     assert (manager.steps(), value(manager.load("best"))) == ([1, 3], 1)
 
 
-def test_converting_keeps_orbaxs_metrics_and_warns_of_damaged_ones(tmp_path, caplog):
+def test_converting_keeps_orbaxs_metrics_and_refuses_damaged_ones(tmp_path):
     jaxckpt.convert(TESTS / "sources/samples/orbax/0.6.4_mgr/3", tmp_path / "3")
     assert CheckpointManager(tmp_path).metrics(3) == {"l": 1.0}
     next(tmp_path.glob("3/metrics-*")).write_text("{")
-    jaxckpt.convert(tmp_path / "3", tmp_path / "4")
-    assert "will have no metrics" in caplog.text
+    with pytest.raises(jaxckpt.CorruptCheckpointError, match="Repair or remove that file"):
+        jaxckpt.convert(tmp_path / "3", tmp_path / "4")
 
 
 def test_a_save_whose_mark_was_swept_before_it_began_still_writes_under_one(tmp_path, monkeypatch):
