@@ -134,9 +134,9 @@ def _start(root: str, threads: int, direct: Direct) -> _native.Queue:
 
 
 def _default_threads() -> int:
-    # Threads mostly wait on storage, so there are more than cores. On two cores 8 kept the disk busy, and
-    # more only cost CPU time. Larger hosts tend to have storage that wants a deeper queue.
-    threads = min(max(2 * usable_cores(), 8), 32)
+    # Threads mostly wait on storage, so there are more than cores. On two cores, 8 left a disk idle
+    # while they checked blocks, and 16 cost no more CPU time. Larger hosts' storage wants a deeper queue.
+    threads = min(max(2 * usable_cores(), 16), 32)
     # Each holds one file open, and the process may have several queues. -1 means no limit.
     descriptors = os.sysconf("SC_OPEN_MAX")
     return threads if descriptors < 0 else min(threads, max(descriptors // 16, 1))
