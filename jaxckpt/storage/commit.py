@@ -94,16 +94,13 @@ def commit(
 
     def ready() -> None:
         nonlocal old, sent
-        rivals = (
-            set(attempts_in(store.list(depth=1) or ())) - {attempt} if overwrite and store.renames else ()
-        )
+        beside = attempts_in(store.list(depth=1) or ()) if overwrite and store.renames else ()
         old = _understood(store, _manifest(store)) if overwrite else None
-        if only and (old is None or old.attempt != only or any(other != only for other in rivals)):
+        rivals = [other for other in beside if other != attempt and (old is None or other != old.attempt)]
+        if only and (old is None or old.attempt != only or rivals):
             raise other_writer(store, "changed the checkpoint meanwhile")
         # A paused copy of the old checkpoint, such as a slim one, must not take this one's place.
-        if copies := [
-            other for other in rivals if old and not only and layout.same_origin(other, old.attempt)
-        ]:
+        if copies := [other for other in rivals if old and layout.same_origin(other, old.attempt)]:
             store.delete([layout.staged_manifest(other) for other in copies])
         if not store.renames:  # nothing can stop the request, so others must know when it could succeed
             store.put(staged, _replacing(old))
