@@ -10,38 +10,29 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeVar, Unpack, overload
+from typing import Any, Literal, Self, SupportsIndex, TypeVar, Unpack, overload
 
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, entry_point
 from jaxckpt.loading.api import LoadArgs, Resuming, load_from, migrations_of
 from jaxckpt.manager import changes, directory, overview, resuming
 from jaxckpt.manager.background import Background, same_tiers
+from jaxckpt.manager.due import Answer, Decider
+from jaxckpt.manager.local.tier import local_store
 from jaxckpt.manager.policy import Due, KeepIf, Policy, Schedule, plain_metrics, step_number
 from jaxckpt.manager.steps import OnCommit
 from jaxckpt.options import Options, or_default
-from jaxckpt.processes.group import agree, process, share, together
+from jaxckpt.processes.group import agree, process, together
 from jaxckpt.processes.preemption import notices
 from jaxckpt.reporting.events import Operation, for_step
-from jaxckpt.reporting.text import printable
 from jaxckpt.saving.files import Files
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import read_store
-from jaxckpt.storage.base import Store
 from jaxckpt.storage.locate import open_store
 
 T = TypeVar("T")
 Which = SupportsIndex | Literal["latest", "best"]
 
 _log = logging.getLogger("jaxckpt")
-
-
-class _Answer(NamedTuple):
-    """Whether to save a step, kept so that `should_save` and `save` agree."""
-
-    step: int
-    due: bool
-    notices: int
-    used: bool
 
 
 @entry_point
@@ -109,19 +100,12 @@ class CheckpointManager:
             )
         self._options = or_default(options)
         self._directory, self._store = directory, open_store(directory, self._options)
-        self._schedule = Schedule(save_every, time.monotonic)
+        self._decider = Decider(Schedule(save_every, time.monotonic), self._options)
         self._new_background = functools.partial(
-            Background,
-            self._store,
-            self._policy,
-            on_commit,
-            _local_store(local, self._options),
-            self._options,
+            Background, self._store, self._policy, on_commit, local_store(local, self._options), self._options
         )
         self._work = self._new_background()
-        self._answer: _Answer | None = None
-        self._answered = notices.count
-        self._preempted = self._closed = False
+        self._closed = False
         self._said: set[str] = set()
 
     def save(
@@ -155,16 +139,14 @@ class CheckpointManager:
             if not (answer.due or force):
                 return False
             background.save(number, tree, lambda: self._checked(metrics), metadata, files, bool(overwrite))
-            self._schedule.saved()
             if not notices.has_listener(self) and process(Options())[1] == 1:
                 self._warn_once(
                     "This CheckpointManager is saving outside a `with` block, so it will not answer SIGTERM. "
                     "Use `with jaxckpt.CheckpointManager(...) as manager:`."
                 )
-            if answer.notices > self._answered:
+            if self._decider.started(answer):
                 background.finish_saves()  # so that `preempted` turns true at the same step on every process
-                self._answered = notices.answered = answer.notices
-                self._preempted = True
+                self._decider.answered(answer)
             return True
 
     def should_save(self, step: SupportsIndex) -> bool:
@@ -175,7 +157,7 @@ class CheckpointManager:
     @property
     def preempted(self) -> bool:
         """Whether a save has committed in answer to SIGTERM, so that the loop should end."""
-        return self._preempted
+        return self._decider.preempted
 
     @property
     def preemption_requested(self) -> bool:
@@ -183,11 +165,7 @@ class CheckpointManager:
 
         With several processes, each must read it once in every step. It turns true at the same one on all.
         """
-        if not self._background.alone:
-            notices.poll()
-        if notices.count > self._answered:
-            self._answer = None  # which may be that this step is not due
-        return self._preempted or notices.count > self._answered
+        return self._decider.requested()
 
     @property
     def saving(self) -> bool:
@@ -356,9 +334,7 @@ class CheckpointManager:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}.")
         self._background.settle()
-        return resuming.watch(
-            self._store, timeout, latest, lambda: notices.count > self._answered, self._options
-        )
+        return resuming.watch(self._store, timeout, latest, self._decider.noticed, self._options)
 
     def wait(self) -> None:
         """Wait for the pending save, uploads, `on_commit` and retention. Raises if a save or hook failed.
@@ -416,23 +392,12 @@ class CheckpointManager:
                 background.tier.let_go()
             notices.stop_listening(self, self._options, failure)
 
-    def _ask(self, number: int, *, use: bool) -> _Answer:
+    def _ask(self, number: int, *, use: bool) -> Answer:
         if self._closed:
             raise ValueError("This CheckpointManager is closed. Save inside its `with` block.")
-        alone = self._background.alone
-        if alone:
-            self._background.raise_known_failure()
-        answer = self._answer
-        # A single process checks again a step that was not due. Several decide each step once, together.
-        if answer is None or answer.step != number or (answer.used if use else alone and not answer.due):
-            if not alone:
-                notices.poll()
-            idle = self._background.idle
-            due = self._schedule.due(number, None if alone else functools.partial(share, self._options), idle)
-            count = notices.count
-            answer = _Answer(number, due or count > self._answered, count, use)
-        self._answer = answer._replace(used=True) if use and not answer.used else answer
-        return answer
+        if (background := self._background).alone:
+            background.raise_known_failure()
+        return self._decider.ask(number, use=use, idle=background.idle)
 
     def _checked(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
         plain, name = plain_metrics(metrics), self._policy.best_by
@@ -497,15 +462,3 @@ class CheckpointManager:
             return load_from(store.child(name), like, args, options, opened, resume)
 
         return options, load
-
-
-def _local_store(local: str | os.PathLike[str] | None, options: Options) -> Store | None:
-    if local is None:
-        return None
-    if not isinstance(local, str | os.PathLike) or (
-        "://" in str(local) and not str(local).startswith("file://")
-    ):
-        raise ValueError(
-            f"local must be a folder on this host, such as a RAM disk, not {printable(str(local))}."
-        )
-    return open_store(local, options)

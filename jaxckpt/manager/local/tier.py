@@ -22,12 +22,26 @@ from jaxckpt.manager.resuming import Load, Local
 from jaxckpt.manager.steps import StepWriter
 from jaxckpt.options import Options
 from jaxckpt.processes.group import ProcessGroup, together
+from jaxckpt.reporting.text import printable
 from jaxckpt.saving.merge import nonfinite_count
 from jaxckpt.saving.save import Save
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
+from jaxckpt.storage.locate import open_store
 
 _log = logging.getLogger("jaxckpt")
+
+
+def local_store(local: str | os.PathLike[str] | None, options: Options) -> Store | None:
+    """The manager's argument, checked."""
+    if local is None:
+        return None
+    is_url = "://" in str(local) and not str(local).startswith("file://")
+    if is_url or not isinstance(local, str | os.PathLike):
+        raise ValueError(
+            f"local must be a folder on this host, such as a RAM disk, not {printable(str(local))}."
+        )
+    return open_store(local, options)
 
 
 class LocalTier:
