@@ -43,7 +43,8 @@ def window(options: Options) -> int:
 
     There are two stages, the pipeline's buffers and the engine's, so streaming takes half of the limit.
     """
-    compressors = (options.threads or usable_cores()) if options.compression else 0
+    cores = usable_cores() if options.compression else 0
+    compressors = min(options.threads or cores, cores)
     wanted = max(_WINDOW, compressors * _FOR_EACH_COMPRESSOR)
     return max(min(memory_limit(options) // 4, wanted), _SMALLEST_WINDOW)
 
