@@ -160,7 +160,7 @@ def _follow_record(
         gone_back = any(back.step < step.number and (step.time or math.inf) < back.time for back in since)
         return gone_back and (step.number, step.origin) not in current | source.set_aside
 
-    left = [Aside(number, step.origin, None) for number, step in there.items() if is_left(step)]
+    left = [Aside(number, step.origin, number - 1, None) for number, step in there.items() if is_left(step)]
     gone = source.set_aside | {entry[:2] for entry in left}
     replaceable = {number for number, step in there.items() if (number, step.origin) in gone}
     for number in () if overwrite else sorted((steps.keys() & there.keys()) - replaceable):

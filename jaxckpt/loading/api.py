@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
@@ -23,6 +24,7 @@ from jaxckpt.options import Options, or_default
 from jaxckpt.processes.group import process
 from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.progress import progress_bar
+from jaxckpt.reporting.text import shortened
 from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import locate, read_store
@@ -34,6 +36,7 @@ from jaxckpt.tree.messages import as_migration, shown
 from jaxckpt.tree.patterns import Transform
 from jaxckpt.tree.surgery import Rename
 
+_log = logging.getLogger("jaxckpt")
 T = TypeVar("T")
 Globs = str | Sequence[str]
 Rules = Sequence[tuple[str, Any]] | Mapping[str, Any]
@@ -151,13 +154,18 @@ def load_from(
         for migration in (LoadArgs(), *migrations):
             try:
                 with shared_load(options, operation) if shared else contextlib.nullcontext() as sharing:
-                    return read_store(
+                    tree = read_store(
                         store, options, functools.partial(read, args | migration, sharing), opened
                     )
             except MismatchError as error:
                 if resuming is None:
                     raise
                 errors.append(error.with_traceback(None))  # the frames keep arrays alive
+                continue
+            if errors:  # it happens once, so a migration that was left in for another change is noticed
+                how = " ".join(line.strip() for line in errors[0].problem.split("\n"))
+                _log.warning("Migrated with %s, since %s", shortened(repr(migration), 200), how)
+            return tree
         raise _no_migration_fits(errors)
 
 

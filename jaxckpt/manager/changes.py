@@ -240,7 +240,7 @@ def rewind(store: Store, number: int, options: Options, progress: Progress = Non
             tidy(store, found, progress)  # which stops a deletion, and a slimming
         if _whole_step(store, number, options).origin != step.origin:
             raise commit.other_writer(store, f"replaced step {number} just now")
-    except (CheckpointNotFoundError, SlimError, commit.OtherWriterError):
+    except (CheckpointNotFoundError, CorruptCheckpointError, commit.OtherWriterError):
         record.update(store, lambda now: dataclasses.replace(now, aside=before.aside, rewinds=before.rewinds))
         raise
     return later
@@ -251,18 +251,18 @@ def set_aside_after(
 ) -> tuple[Record, list[int]]:
     """Change the record for a rewind. Returns the record as it was, and the steps that are set aside."""
     listed = directory.listing(store, progress)
-    before, step = listed.record, directory.step_in(store, listed, number)
-    origin = step.origin if step else None  # after a fallback, it may be only in `local`
+    before, step = listed.record, directory.step_in(store, listed, number)  # which may be only in `local`
+    back = before.line_of(number, step.origin) if step else []
+    # The run forked at the last step that stays. All that has followed it since is set aside.
+    fork = back[-1][2:] if back else (number, step.origin if step else None)
     later = [
-        step for step in directory.all_steps(store, options, number, progress).values() if not step.aside
+        step for step in directory.all_steps(store, options, fork[0], progress).values() if not step.aside
     ]
-    aside = [
-        Aside(s.number, s.origin, after) for s, after in zip(later, [origin, *[s.origin for s in later]])
-    ]
-    rewinds = [Rewind(number, time.time())]
+    keys = [(step.number, step.origin) for step in later]
+    aside = [Aside(*key, *previous) for key, previous in zip(keys, [fork, *keys])]
+    rewinds = [Rewind(fork[0], time.time())]
 
     def change(old: Record) -> Record:
-        back = old.line_of(number, origin or "")
         staying = [entry for entry in old.aside if entry not in back]
         return dataclasses.replace(old, aside=_with(staying, aside), rewinds=_with(old.rewinds, rewinds))
 
@@ -282,6 +282,12 @@ def _whole_step(store: Store, number: int, options: Options) -> Step:
     manifest = commit.current(store.child(step.name)) if step.format == "jaxckpt" else None
     if manifest and manifest.slim:
         raise slim_error(store.child(step.name))
+    if manifest and not commit.is_whole(store.child(step.name)):
+        raise CorruptCheckpointError(
+            f"Step {number} in {store.url} has lost some of its files.",
+            remedy="Take another step. `jaxckpt verify` lists the damage.",
+            file=store.where(step.name),
+        )
     return step
 
 

@@ -29,7 +29,8 @@ class Aside(NamedTuple):
 
     step: int
     origin: str
-    after: str | None  # the origin of the step before it, at the time
+    previous: int  # the step that led to it, or -1
+    previous_origin: str | None
 
 
 class Rewind(NamedTuple):
@@ -55,12 +56,13 @@ class Record:
         return rewound or any(layout.same_origin(other, attempt) for other in self.deleted)
 
     def line_of(self, step: int, origin: str) -> list[Aside]:
-        """The entry of a step, and of each step before it that was set aside with it or since."""
-        line: list[Aside] = []
-        for entry in sorted(self.aside, key=lambda entry: -entry.step):
-            below = line and entry.step < line[-1].step and entry.origin == line[-1].after
-            if below or (not line and entry[:2] == (step, origin)):
-                line.append(entry)
+        """The entry of a step, and of each step that led to it, for as long as those are set aside too."""
+        entries: dict[object, Aside] = {entry[:2]: entry for entry in self.aside}
+        line = []
+        key: tuple[object, ...] = step, origin
+        while entry := entries.pop(key, None):
+            line.append(entry)
+            key = entry[2:]
         return line
 
 
@@ -92,7 +94,7 @@ def _decode(data: bytes, where: str) -> Record:
             raise ValueError
         return Record(
             record.id,
-            [Aside(int(step), str(origin), after and str(after)) for step, origin, after in record.aside],
+            [Aside(int(a), str(b), int(c), d and str(d)) for a, b, c, d in record.aside],
             [Rewind(int(step), float(time)) for step, time in record.rewinds],
             [str(attempt) for attempt in record.deleted],
         )

@@ -113,9 +113,11 @@ def resume(store: Store, load: Load, local: Local | None, fallback: bool, option
         is_local = bool(waiting) and (found is None or waiting[-1] >= found[0])
         if not is_local and found is None:
             if damaged:
-                raise _damage(
-                    store, damaged, "No earlier step loads. Restore one, or start in a new directory."
+                slim = next(
+                    (error.remedy for error in damaged.values() if isinstance(error, SlimError)), None
                 )
+                remedy = slim or "Restore one, or start in a new directory."
+                raise _damage(store, damaged, f"No earlier step loads. {remedy}")
             if tried:
                 raise CheckpointNotFoundError(f"The steps in {store.url} were deleted while resuming.")
             return Resumed(None, None, at)
@@ -140,7 +142,9 @@ def resume(store: Store, load: Load, local: Local | None, fallback: bool, option
                     error.problem,
                 )
             else:
-                tried[number] = type(error)(error.problem)  # without the frames, which hold arrays
+                tried[number] = type(error)(
+                    error.problem, remedy=error.remedy
+                )  # without the frames, which hold arrays
             continue
         if damaged and not fallback:
             raise _damage(store, damaged, f"The last good step is {number}. To take it, pass fallback=True.")

@@ -145,7 +145,8 @@ def exists_error(store: Store, step: Step, *, by_another: bool = False) -> Check
     state = ", though it has lost its manifest" if step.lost else ""
     cause = " Another writer is using the directory, and got there first." if by_another else ""
     remedy = (
-        "Go on from the step after the one that was resumed, or pass overwrite=True to replace it."
+        "Go on from the step after the one that was resumed. To go back to an earlier step, first call "
+        "manager.rewind(step). To replace only this one, pass overwrite=True."
         if step.replaceable
         else f"jaxckpt overwrites only what it wrote. Save another step, or first move these {step.format} "
         "files away with another tool."

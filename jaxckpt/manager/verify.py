@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, entry_point
+from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, MismatchError, entry_point
 from jaxckpt.format.manifest import TooNewError
 from jaxckpt.loading.taking import taken
 from jaxckpt.loading.verify import find_faults
@@ -18,6 +18,7 @@ from jaxckpt.sources.base import Source
 from jaxckpt.sources.current import locate, read_store
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.sources.untrusted import UnreadFormatError
+from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 
 _log = logging.getLogger("jaxckpt")
@@ -90,6 +91,14 @@ def _step(run: Store, step: Step, select: _Select, options: Options) -> Verdict 
             read_metrics(run, step)
     except NOT_DAMAGE:
         raise
+    except MismatchError:
+        if (
+            select is None
+            or not step.attempt
+            or not getattr(commit.current(run.child(step.name)), "slim", False)
+        ):
+            raise
+        return _step(run, step, None, options)  # a slim step may lack those leaves
     except (CheckpointNotFoundError, CorruptCheckpointError) as error:
         return Verdict(run.where(step.name), [error.problem]) if find(run, step.number) else None
     return verdict

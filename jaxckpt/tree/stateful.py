@@ -143,11 +143,24 @@ def has_methods(obj: Any) -> bool:
     return paired or isinstance(obj, np.random.Generator)
 
 
+def _generator_state(bits: Any) -> dict[str, Any]:
+    """NumPy's own state leaves out how many children were spawned, whose streams would then repeat."""
+    spawned = getattr(bits.seed_seq, "n_children_spawned", 0)
+    return {**bits.state, **({"seed_sequence": bits.seed_seq.state} if spawned else {})}
+
+
+def _set_generator(bits: Any, state: dict[str, Any]) -> None:
+    seed = np.random.SeedSequence(**state["seed_sequence"]) if "seed_sequence" in state else bits.seed_seq
+    bits.__setstate__(({name: value for name, value in state.items() if name != "seed_sequence"}, seed))
+
+
 def _methods(obj: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     if is_keras(obj):
         return lambda: keras.state_of(obj), lambda state: keras.set_state(obj, state)
     if isinstance(obj, np.random.Generator):
-        return lambda: obj.bit_generator.state, lambda state: setattr(obj.bit_generator, "state", state)
+        return lambda: _generator_state(obj.bit_generator), lambda state: _set_generator(
+            obj.bit_generator, state
+        )
     for get, put in () if isinstance(obj, type) else _METHODS:
         if callable(getattr(obj, get, None)) and callable(getattr(obj, put, None)):
             return getattr(obj, get), getattr(obj, put)

@@ -45,8 +45,10 @@ def test_rewinding_to_a_step_that_was_set_aside_brings_back_those_that_led_to_it
     fill(tmp_path, [25, 45, 55]).rewind(45)
     manager.rewind(55)
     assert manager.steps() == [10, 20, 25, 45, 55]
-    manager.rewind(30)
-    assert manager.steps() == [10, 20, 25, 30]
+    manager.delete(20)
+    for step, steps in ((50, [10, 30, 40, 50]), (55, [10, 25, 45, 55]), (30, [10, 30])):
+        manager.rewind(step)
+        assert manager.steps() == steps
 
 
 @pytest.mark.parametrize("latest", [False, True])
@@ -86,12 +88,14 @@ def test_a_new_step_below_the_latest_is_refused_and_names_rewind(anywhere):
 
 def test_a_step_that_cannot_be_gone_back_to_changes_nothing(tmp_path):
     manager = fill(tmp_path, [1, 2, 3, 4])
+    next(tmp_path.glob("3/*/packs/*")).unlink()
     (tmp_path / "1" / layout.MANIFEST).unlink()
     (tmp_path / "2" / layout.MANIFEST).write_bytes(b"cut")
     before = snapshot(tmp_path)
     for step, error in [
         (1, CorruptCheckpointError),
         (2, CorruptCheckpointError),
+        (3, CorruptCheckpointError),
         (7, CheckpointNotFoundError),
     ]:
         with pytest.raises(error):
@@ -195,7 +199,7 @@ def test_a_long_run_with_a_mask_resumes_without_reading_every_manifest(in_memory
     assert read.count(layout.MANIFEST) < 20
 
 
-def test_migrate_can_stay_in_the_script(tmp_path):
+def test_migrate_can_stay_in_the_script(tmp_path, caplog):
     params = {"w": jnp.ones(3)}
 
     def train(optimizer, **arguments):
@@ -215,6 +219,8 @@ def test_migrate_can_stay_in_the_script(tmp_path):
     for count in (1, 2):
         state = train(optax.adam(0.1), migrate={"select": "params"})
         assert state["opt"][0].count == count
+    [warning] = caplog.messages
+    assert warning.startswith("Migrated with {'select': 'params'}") and "opt/0/mu/w" in warning
     np.testing.assert_allclose(state["params"]["w"], 0.3, rtol=1e-4)
 
 

@@ -56,7 +56,7 @@ def test_a_slim_step_keeps_its_chosen_leaves_and_all_that_was_saved_with_them(an
     before, after = (listed.files["note"].split("data-")[1][:24] for listed in (whole, slim))
     assert before != after and layout.attempt_started(before) == layout.attempt_started(after)
     assert slim.stored_bytes < 0.6 * whole.stored_bytes
-    jaxckpt.verify(anywhere)
+    jaxckpt.verify(anywhere, select="opt")
     np.testing.assert_array_equal(jaxckpt.open_zarr(manager.path(2))["params/w"][:], like["params"]["w"])
 
 

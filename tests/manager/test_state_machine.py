@@ -45,7 +45,7 @@ class Saved:
     diverged: bool
     slim: bool = False
     aside: bool = False
-    after: "Saved | None" = None  # the step before it when it was set aside
+    after: "Saved | None" = None  # the step that led to it, when it was set aside
 
 
 def state(number, diverged=False):
@@ -142,11 +142,11 @@ class Machine(RuleBasedStateMachine):
         slim = step in self.model and self.model[step].slim
         with pytest.raises(CorruptCheckpointError, match="slim") if slim else self.if_present(step):
             (CheckpointManager(self.store.url) if elsewhere else self.manager).rewind(step)
-            before = back = self.model[step]
-            for later in [self.model[other] for other in self.visible() if other > step]:
-                later.aside, later.after, before = True, before, later
-            while back and back.aside:
-                back.aside, back = False, back.after
+            visible, fork = self.visible(), self.model[step]
+            while fork.aside:
+                fork.aside, fork = False, fork.after
+            for later in [self.model[other] for other in visible if other > fork.step]:
+                later.aside, later.after, fork = True, fork, later
             if elsewhere:  # while no job is running
                 self.reopen(self.policy)
 

@@ -241,3 +241,11 @@ def test_each_process_gets_its_own_state_and_none_that_of_a_step_damaged_elsewhe
 
         damage(run / "2")  # only process 0 reads that
         assert cluster.run(resume, run) == [(None, take(iter(dataset(seed)))) for seed in (0, 1)]
+
+
+def test_a_generator_does_not_spawn_the_same_children_again(tmp_path):
+    rng, fresh = np.random.default_rng(), np.random.default_rng()
+    rng.spawn(2)
+    jaxckpt.save(tmp_path, Stateful(rng))
+    jaxckpt.load(tmp_path, Stateful(fresh))
+    assert fresh.spawn(1)[0].random() == rng.spawn(1)[0].random() and fresh.random() == rng.random()
