@@ -110,7 +110,7 @@ def small_leaves(name: str, folder: str) -> Iterator[Figures]:
 
 def compression(name: str, folder: str) -> Iterator[Figures]:
     """The cores that a zstd save of 32 MiB chunks keeps busy."""
-    from jaxckpt.runtime.workers import usable_cores
+    from jaxckpt.runtime.host import usable_cores
 
     subject = contender(name, compression="zstd")
     noise = np.random.default_rng(0).standard_normal(2**23, np.float32)

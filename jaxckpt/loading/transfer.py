@@ -27,7 +27,8 @@ from jaxckpt.loading.plan import Destination, Item, LoadPlan, Slab, aligned
 from jaxckpt.loading.read import Regions, Request, overlap
 from jaxckpt.plan.boxes import Shape, box_shape, volume, whole, within
 from jaxckpt.runtime import memory
-from jaxckpt.runtime.workers import Workers, usable_cores
+from jaxckpt.runtime.host import usable_cores
+from jaxckpt.runtime.workers import Workers
 from jaxckpt.storage.base import Bytes
 from jaxckpt.tree.match import Wanted
 

@@ -14,8 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.options import Options
-from jaxckpt.runtime.host import free_address_space, usable_cores
-from jaxckpt.runtime.host import free_memory as free_memory
+from jaxckpt.runtime.host import free_address_space, free_memory, usable_cores
 
 _WINDOW = 512 * 2**20
 _SMALLEST_WINDOW = 2**16  # with less, a leaf would move a few elements at a time

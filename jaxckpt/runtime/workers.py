@@ -10,7 +10,6 @@ from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 from jaxckpt.options import Options
-from jaxckpt.runtime.host import usable_cores as usable_cores
 
 T = TypeVar("T")
 U = TypeVar("U")

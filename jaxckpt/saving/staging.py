@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from jaxckpt.loading.read import Values
 from jaxckpt.options import Options
 from jaxckpt.plan.writes import Chunk, File, Grid, Share, everything
+from jaxckpt.runtime.host import usable_cores
 from jaxckpt.runtime.streaming import round_robin
-from jaxckpt.runtime.workers import usable_cores
 from jaxckpt.saving import pending
 from jaxckpt.saving.plan import SavePlan
 from jaxckpt.storage.side_files import SideFile, in_memory

@@ -18,8 +18,9 @@ from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
 from jaxckpt.plan.writes import File, Grid
 from jaxckpt.reporting.events import Operation, waiting
+from jaxckpt.runtime.host import usable_cores
 from jaxckpt.runtime.streaming import UNCOPIED_SHARE, batched, stream
-from jaxckpt.runtime.workers import Workers, usable_cores
+from jaxckpt.runtime.workers import Workers
 from jaxckpt.saving import pending
 from jaxckpt.saving.staging import Staging, transfer_threads
 from jaxckpt.storage.base import Bytes, Pending, Queue, Search, Write

@@ -19,8 +19,9 @@ from jaxckpt.format.compression import Codec
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Box, Shape, box_shape, cell_box, cells, slabs, volume, within
 from jaxckpt.plan.reads import Range, clip, in_bytes, plan_reads
+from jaxckpt.runtime.host import usable_cores
 from jaxckpt.runtime.streaming import Budget, batched
-from jaxckpt.runtime.workers import REQUESTS, Workers, usable_cores
+from jaxckpt.runtime.workers import REQUESTS, Workers
 from jaxckpt.sources import decoding
 from jaxckpt.sources.base import All, Fill
 from jaxckpt.sources.decoding import ReadAhead, Region, Stream

@@ -14,7 +14,7 @@ import numpy as np
 from jaxckpt.errors import StorageError
 from jaxckpt.format.chunks import BLOCK
 from jaxckpt.options import Options
-from jaxckpt.runtime.workers import usable_cores
+from jaxckpt.runtime.host import usable_cores
 from jaxckpt.storage.base import Bytes, Store
 from jaxckpt.storage.failures import failure, storage_error
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from jaxckpt.options import Options
 from jaxckpt.reporting import events
 from jaxckpt.runtime import memory
-from jaxckpt.runtime.workers import usable_cores
+from jaxckpt.runtime.host import usable_cores
 from jaxckpt.storage.base import Pending, Read, Store, Write, damaged
 from jaxckpt.storage.failures import storage_error
 

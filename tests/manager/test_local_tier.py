@@ -347,7 +347,9 @@ def test_the_last_good_step_is_not_skipped(run, local):
     assert manager.steps() == [3, 7]
 
 
-def test_a_local_write_stops_as_soon_as_it_is_interrupted(run, local):
+def test_a_local_write_stops_as_soon_as_it_is_interrupted(run, local, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have had it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     batches = []
 
     def interrupt(jobs):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.needs import missing
-from tests.reliability.checker import counts
+from tests.reliability.checker import SOAK, counts
 from tests.reliability.scenarios import SCENARIOS
 from tests.reliability.victim import Victim
 
@@ -43,6 +43,16 @@ def root():
 @pytest.fixture(params=SCENARIOS, ids=lambda scenario: scenario.name)
 def scenario(request):
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    """Rewinding and slimming hardly involve the engine, so only a soak tries them on both."""
+
+    def is_second_engine(item):
+        ours = item.path.parent == Path(__file__).parent
+        return ours and "tensorstore" in item.name and ("rewind" in item.name or "slimming" in item.name)
+
+    items[:] = [item for item in items if SOAK or not is_second_engine(item)]
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -20,8 +20,9 @@ from jaxckpt.loading.shared.needs import Needs
 from jaxckpt.loading.shared.routes import RUN, Piece, Round, Span
 from jaxckpt.plan.boxes import Box, Shape, box_shape, cell_box, cells, intersect, volume, within
 from jaxckpt.runtime import memory
+from jaxckpt.runtime.host import usable_cores
 from jaxckpt.runtime.streaming import batched
-from jaxckpt.runtime.workers import Workers, usable_cores
+from jaxckpt.runtime.workers import Workers
 from jaxckpt.sources.base import Fill, Source
 from jaxckpt.storage.base import Bytes, Pending
 from jaxckpt.tree.origins import view_of

@@ -16,7 +16,7 @@ from jaxckpt.format.chunks import crc32c
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, c_strides, grid_shape
 from jaxckpt.reporting.text import size_text
-from jaxckpt.runtime import memory
+from jaxckpt.runtime import host, memory
 from jaxckpt.runtime.workers import REQUESTS, concurrently
 from jaxckpt.sources.base import Fill
 from jaxckpt.sources.chunked import ChunkFill, ChunkReader, StoredArray, chunk_fills, longest_stored
@@ -174,7 +174,7 @@ def check_stored(store: Store, arrays: Sequence[tuple[ZarrArray, str]], options:
 
     zeros = list(itertools.chain(*found))
     total = sum(nbytes for nbytes, _ in zeros)
-    if total and total > (room := max(memory.memory_limit(options), memory.free_memory() // 2)):
+    if total and total > (room := max(memory.memory_limit(options), host.free_memory() // 2)):
         raise CorruptCheckpointError(
             f"{store.url} stores nothing for {size_text(total)} of its arrays, most of it in "
             f"{max(zeros)[1]}. Old Orbax releases left out zeros, but the limit for that is "

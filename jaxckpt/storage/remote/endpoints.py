@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 from jaxckpt.options import Options
 from jaxckpt.reporting.text import printable
-from jaxckpt.runtime.workers import usable_cores
+from jaxckpt.runtime.host import usable_cores
 
 _BUCKETS = ("s3", "gs", "az")
 _SETTINGS: dict[str, tuple[type, tuple[str, ...]]] = {

@@ -19,7 +19,8 @@ import google_crc32c
 from jaxckpt.errors import StorageError
 from jaxckpt.options import Options
 from jaxckpt.runtime import memory
-from jaxckpt.runtime.workers import concurrently, usable_cores
+from jaxckpt.runtime.host import usable_cores
+from jaxckpt.runtime.workers import concurrently
 from jaxckpt.storage.base import Bytes, Entry, InDoubtError, Queue
 from jaxckpt.storage.failures import failure
 from jaxckpt.storage.python_queue import PythonQueue
