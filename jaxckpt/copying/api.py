@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxckpt.copying.checkpoint import copy_checkpoint, warn_not_copied
@@ -172,17 +172,32 @@ def _follow_record(
                 file=store.where(other.name),
             )
 
+    later = [step for step in there.values() if not step.aside and (step.number, step.origin) not in gone]
+    if current:
+        _check_later_steps(steps[max(current)[0]], later, store)
+
     def change(old: Record) -> Record:
         staying = [entry for entry in old.aside if entry[:2] not in current]
         aside = list(dict.fromkeys([*staying, *source.aside, *left]))
         return dataclasses.replace(old, aside=aside, rewinds=list(dict.fromkeys([*old.rewinds, *rewinds])))
 
     if rewinds and (source.aside or left or theirs.aside):
-        theirs = record.update(store, change)
-    latest = max([number for number, _ in current], default=-1)
-    if later := [str(n) for n, step in there.items() if n > latest and not step.is_aside(theirs)]:
+        record.update(store, change)
+    return {number for number in replaceable & steps.keys() if steps[number].origin != there[number].origin}
+
+
+def _check_later_steps(latest: Step, there: Sequence[Step], store: Store) -> None:
+    """`resume` in the copy takes one of any steps beyond the source's `latest`."""
+    later = [step for step in there if step.number > latest.number]
+    if abandoned := [str(step.number) for step in later if (step.time or math.inf) < (latest.time or 0)]:
+        raise CheckpointExistsError(
+            f"{store.url} has steps that are older than the source's latest, {latest.number}, but would hide "
+            f"it from `resume`: {some(abandoned)}.",
+            remedy="Copy to another path, or first rewind that run, or remove those steps.",
+            file=store.url,
+        )
+    if later:
         _log.warning(
             "%s has steps beyond the source's latest: %s. They stay, so `resume` there takes one of them.",
-            store.url, some(later),
+            store.url, some([str(step.number) for step in later]),
         )  # fmt: skip
-    return {number for number in replaceable & steps.keys() if steps[number].origin != there[number].origin}

@@ -156,6 +156,18 @@ def test_later_steps_at_the_destination_stay_with_a_warning(tmp_path, caplog):
     assert "beyond the source's latest: 9" in caplog.text and list(times(tmp_path / "copy")) == [1, 9]
 
 
+def test_a_copy_is_refused_if_steps_that_the_source_has_abandoned_would_hide_its_latest(tmp_path):
+    manager = fill(tmp_path / "run", [1, 9])
+    jaxckpt.copy(tmp_path / "run", tmp_path / "copy")
+    manager.delete(9)
+    fill(tmp_path / "run", [2])
+    with pytest.raises(CheckpointExistsError, match=r"(?s)would hide it from `resume`: 9.*rewind"):
+        jaxckpt.copy(tmp_path / "run", tmp_path / "copy")
+    (copy := CheckpointManager(tmp_path / "copy")).rewind(1)
+    jaxckpt.copy(tmp_path / "run", tmp_path / "copy")
+    assert copy.steps() == [1, 2]
+
+
 def test_a_copy_onto_itself_changes_nothing(source):
     before = snapshot(source)
     jaxckpt.copy(source, source, overwrite=True)
