@@ -157,6 +157,11 @@ def assemble(keras, plan, random):
                 x = part(x)
             return x
 
+    def normalization():
+        """Built while Keras traces the model that holds it, it would keep a tracer."""
+        (layer := layers.Normalization()).build(X.shape)
+        return layer
+
     def make(plan):
         if plan == "named":
             x = keras.Input((4,))
@@ -164,7 +169,7 @@ def assemble(keras, plan, random):
         if isinstance(plan, str):
             return {
                 "dense": lambda: layers.Dense(4),
-                "normalization": layers.Normalization,
+                "normalization": normalization,
                 "batch": layers.BatchNormalization,
                 "dropout": lambda: layers.Dropout(random.choice([0.0, 0.5])),
                 "shared": lambda: shared,
