@@ -1,6 +1,7 @@
 """Groups by themselves: their threads, heartbeats and traffic, and jobs in which they cannot form."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 import threading
@@ -118,14 +119,16 @@ def test_the_progress_of_unrelated_work_does_not_hide_a_stall(trio):
         assert "Options(timeout=...)" in error.remedy
 
 
-class InPairs(Metered):
-    """Answers requests for parts only two at a time."""
+class Overlapping(Metered):
+    """Answers the first request for a part only once a second has come."""
 
-    pairs = threading.Barrier(2, timeout=30)
+    def __init__(self, client):
+        super().__init__(client)
+        self.asked, self.both = itertools.count(), threading.Barrier(2, timeout=30)
 
     def key_value_try_get_bytes(self, key):
-        if "/parts/" in key:
-            self.pairs.wait()
+        if "/parts/" in key and next(self.asked) < 2:
+            self.both.wait()
         return self.__getattr__("key_value_try_get_bytes")(key)
 
 
@@ -136,7 +139,7 @@ def gather(hosts, size):
     client, channel = key_value_client(), f"gather-{size}"
     if jax.process_index():
         return send_for_all(client, channel, hosts, value)
-    metered = InPairs(client)
+    metered = Overlapping(client)
     with contextlib.closing(DistributedGroup(metered, 0, hosts, channel, 600)) as group:
         assert group.agree(value(0), lambda values: values == [value(host) for host in range(hosts)])
     return sum(metered.fetched), client.key_value_dir_get_bytes(f"jaxckpt/{channel}/0/parts/")
