@@ -147,7 +147,7 @@ static void prepare_streams(void) {
 #if defined(__x86_64__) && !defined(__APPLE__) && (__GNUC__ >= 9 || __clang_major__ >= 9)
 #define WITH_FOLDING __attribute__((target("sse4.2,avx512f,vpclmulqdq")))
 
-static uint64_t past_256_bytes[2];
+static uint64_t past_256_bytes[2], past_128_bytes[2];
 
 WITH_FOLDING static inline __m512i fold(__m512i sum, __m512i factors, const uint8_t *next) {
     return _mm512_ternarylogic_epi64(_mm512_clmulepi64_epi128(sum, factors, 0x00),
@@ -173,21 +173,54 @@ WITH_FOLDING static uint32_t folding(uint32_t crc, const uint8_t *data, size_t s
     return three_streams(three_streams(~0u, (const uint8_t *)rest, sizeof rest), data, size);
 }
 
-static void prepare_folding(void) {
-    // One factor for each half of a 128-bit lane. A product of reflected values gains a factor of x.
-    past_256_bytes[0] = times_x_to(ONE, 8 * 256 + 32 - 1);
-    past_256_bytes[1] = times_x_to(ONE, 8 * 256 - 32 - 1);
+// Without AVX-512, as on a Zen 3, folding is only as fast as the CRC instruction. But other units of the CPU
+// run it, so each of the two takes half of the data.
+#define WITH_BOTH __attribute__((target("sse4.2,avx2,vpclmulqdq")))
+
+WITH_BOTH static uint32_t half_folded(uint32_t crc, const uint8_t *data, size_t size) {
+    __m256i factors = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)past_128_bytes));
+    for (; size >= 8 * STREAM; data += 8 * STREAM, size -= 8 * STREAM) {
+        __m256i sums[4] = {0}, first = _mm256_setr_epi32((int)~crc, 0, 0, 0, 0, 0, 0, 0);
+        uint32_t streams[4] = {0};
+        for (size_t at = 0; at < STREAM; at += 32) {
+#pragma GCC unroll 4
+            for (size_t i = 0; i < 4; i++) {
+                sums[i] = _mm256_clmulepi64_epi128(sums[i], factors, 0x00) ^
+                          _mm256_clmulepi64_epi128(sums[i], factors, 0x11) ^
+                          _mm256_loadu_si256((const __m256i *)(data + 4 * at) + i);
+#pragma GCC unroll 4
+                for (size_t n = 0; n < 4; n++)
+                    streams[n] = add_word(streams[n], word_at(data + (4 + n) * STREAM + at + 8 * i));
+            }
+            if (!at) sums[0] ^= first;
+        }
+        __m256i rest[] = {sums[0], sums[1], sums[2], sums[3]};
+        crc = ~three_streams(~0u, (const uint8_t *)rest, sizeof rest);
+        for (size_t n = 0; n < 4; n++) crc = skip_stream(crc) ^ streams[n];
+        crc = ~crc;
+    }
+    return three_streams(crc, data, size);
+}
+
+// One factor for each half of a 128-bit lane. A product of reflected values gains a factor of x.
+static void prepare_factors(uint64_t factors[2], unsigned bytes) {
+    factors[0] = times_x_to(ONE, 8 * bytes + 32 - 1);
+    factors[1] = times_x_to(ONE, 8 * bytes - 32 - 1);
 }
 #endif
 
-static struct crc32c_variant variants[4];
+static struct crc32c_variant variants[5];
 
 static void choose(void) {
     struct crc32c_variant *next = variants;
 #ifdef WITH_FOLDING
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
-        prepare_folding();
+        prepare_factors(past_256_bytes, 256);
         *next++ = (struct crc32c_variant){"vpclmulqdq", folding};
+    }
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
+        prepare_factors(past_128_bytes, 128);
+        *next++ = (struct crc32c_variant){"vpclmulqdq and sse4.2", half_folded};
     }
 #endif
 #ifdef INSTRUCTION

@@ -21,7 +21,8 @@ def test_the_standard_check_value(by_variant):
 
 def test_every_length_around_each_stride_at_any_alignment_and_start(by_variant):
     data = noise(2**20 + 200)
-    sizes = [*range(1100), *range(12280, 12310), *range(24570, 24590), 2**20 - 1, 2**20, 2**20 + 77]
+    sizes = [*range(1100), *range(12280, 12310), *range(24570, 24590), *range(32760, 32780)]
+    sizes += [2**20 - 1, 2**20, 2**20 + 77]
     for size in sizes:
         piece, start = data[size % 67 :][:size], size * 2654435761 % 2**32
         expected = google_crc32c.extend(start, piece.tobytes())
