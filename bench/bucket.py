@@ -27,6 +27,7 @@ from tests import servers
 _WORKLOAD, _LARGE_SHARDS = "llm", "huge:0.25"
 _DELAY, _EACH, _CONNECTIONS = 0.05, 4e6, 32  # slow enough that the link is the limit, even on two cores
 _RANGE = 8 * 2**20
+_LOADS = 3
 
 
 def client_cpu(folder: Path, repeats: int, workload: str = _LARGE_SHARDS) -> dict[str, list[Figures]]:
@@ -77,13 +78,16 @@ def round_trips(workload: str, endpoint: str, folder: str, engine: str) -> Itera
         settle(2 * nbytes)
         with timed(figures, "save"):
             jaxckpt.save(url, tree, options=options)
-        settle(2 * nbytes)
-        with timed(figures, "load"):
-            loaded = jax.block_until_ready(jaxckpt.load(url, like, options=options))
-        _check(loaded, tree)
-        del loaded
+        # The kernel's time for new pages can double from one load to the next, so the cheapest counts.
+        loads: list[Figures] = [{} for _ in range(_LOADS)]
+        for each in loads:
+            settle(2 * nbytes)
+            with timed(each, "load"):
+                loaded = jax.block_until_ready(jaxckpt.load(url, like, options=options))
+            _check(loaded, tree)
+            del loaded
         shutil.rmtree(Path(folder, "data", servers.BUCKET, "ours"))
-        yield figures
+        yield figures | min(loads, key=lambda each: each["load cpu"])
 
 
 def rates(workload: str, near: str, far: str, hanging: str, folder: str) -> Iterator[Figures]:
