@@ -160,6 +160,10 @@ class Background:
         if retention:
             self.retention.wait()
 
+    def is_stranded(self, number: int) -> bool:
+        """Whether the uploads have stopped with this step still waiting."""
+        return bool((uploads := self._uploads) and not uploads.busy and number in uploads.numbers)
+
     @property
     def alone(self) -> bool:
         return process(self._options)[1] == 1

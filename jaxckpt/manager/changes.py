@@ -179,8 +179,7 @@ def delete_by_hand(store: Store, step: Step) -> None:
     manifest = commit.refuse_too_new(folder)
     doomed: list[Step] = []
     listed = directory.listing(store)
-    if listed.record.id:
-        _record_deletion(store, step, step == next(directory.newest_first(store, listed), None))
+    undo = _record_deletion(store, step, listed) if listed.record.id else lambda: None
 
     def leaves_a_step() -> bool:
         """Whether another step stays, if there is one. Another writer's retention may be deleting it."""
@@ -198,9 +197,10 @@ def delete_by_hand(store: Store, step: Step) -> None:
         if not whole:
             _log.warning("Step %d is deleted, but some files stay in %s.", step.number, folder.url)
         return
-    if doomed:
-        raise _being_deleted(store, doomed[0], f"step {step.number} would be the last, and was kept")
-    if directory.look(store, step.number).step:
+    if doomed or directory.look(store, step.number).step:
+        undo()
+        if doomed:
+            raise _being_deleted(store, doomed[0], f"step {step.number} would be the last, and was kept")
         raise commit.other_writer(folder, "got in the way of this deletion, so the step was kept")
 
 
@@ -212,15 +212,23 @@ def _being_deleted(store: Store, step: Step, effect: str) -> commit.OtherWriterE
     )
 
 
-def _record_deletion(store: Store, step: Step, is_latest: bool) -> None:
-    """Keep a step from coming back out of `local`, and after the latest any later step that is only there."""
-    rewinds = [Rewind(step.number, time.time())] * is_latest
+def _record_deletion(store: Store, step: Step, listed: directory.Listing) -> Callable[[], object]:
+    """Keep a step from coming back out of `local`, and after the latest any later step that is only there.
+
+    The result takes that back.
+    """
+    rewinds = [Rewind(step.number, time.time())] * (step == next(directory.newest_first(store, listed), None))
 
     def change(old: Record) -> Record:
         deleted = [*old.deleted, step.origin][-_REMEMBERED:]
         return dataclasses.replace(old, deleted=deleted, rewinds=_with(old.rewinds, rewinds))
 
+    def undo(now: Record) -> Record:
+        deleted = [origin for origin in now.deleted if origin != step.origin]
+        return dataclasses.replace(now, deleted=deleted, rewinds=[r for r in now.rewinds if r not in rewinds])
+
     record.update(store, change)
+    return lambda: record.update(store, undo)
 
 
 def rewind(store: Store, number: int, options: Options, progress: Progress = None) -> list[int]:

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, StorageError
-from jaxckpt.format import layout, limits
-from jaxckpt.format.manifest import attempt_of
+from jaxckpt.format import layout
 from jaxckpt.manager import record
 from jaxckpt.manager.policy import Policy
 from jaxckpt.manager.record import Record
@@ -23,7 +22,7 @@ from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, folder_format, step_of
 from jaxckpt.storage import metrics
 from jaxckpt.storage.base import Store
-from jaxckpt.storage.commit import attempts_in
+from jaxckpt.storage.commit import attempts_in, winner
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -241,10 +240,7 @@ def look(store: Store, number: int, name: str | None = None, *, marked: bool = F
     remains = max(attempts, default=None)
     marked = marked or any(mark in names for mark in MARKS)
     if layout.MANIFEST in names:
-        if len(attempts) == 1:
-            alive = attempts[0]
-        else:
-            alive = attempt_of(store.read(f"{name}/{layout.MANIFEST}", 0, limits.MANIFEST_BYTES) or b"")
+        alive = attempts[0] if len(attempts) == 1 else winner(store.child(name))
         step: Step | None = Step(number, name, "jaxckpt", alive, ours)
         if alive is None:  # any attempt could be the one that a good copy of the manifest names
             return Folder(number, name, Step(number, name, "jaxckpt", None, ours, False, remains))

@@ -16,9 +16,9 @@ from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, entry_point
 from jaxckpt.loading.api import LoadArgs, Resuming, load_from, migrations_of
 from jaxckpt.manager import changes, directory, overview, resuming
 from jaxckpt.manager.background import Background, same_tiers
-from jaxckpt.manager.due import Answer, Decider
-from jaxckpt.manager.local.tier import local_store
-from jaxckpt.manager.policy import Due, KeepIf, Policy, Schedule, plain_metrics, step_number
+from jaxckpt.manager.due import Answer, Decider, Due, Schedule
+from jaxckpt.manager.local.tier import Resumed, local_store
+from jaxckpt.manager.policy import KeepIf, Policy, plain_metrics, step_number
 from jaxckpt.manager.steps import OnCommit
 from jaxckpt.options import Options, or_default
 from jaxckpt.processes.group import agree, process, together
@@ -254,11 +254,9 @@ class CheckpointManager:
             self._background.settle(upload="all")
             with together(options) as group:
                 chosen = group.agree(None, lambda _: self._choose(step, group.check))
-            for resumed in (
-                self._background.tier.resumed if self._background.tier and step == "latest" else ()
-            ):
-                if chosen is None or resumed > chosen[0]:
-                    self._uploaded(resumed)  # which raises
+            resumed = (tier := self._background.tier) and tier.resumed
+            if resumed and step == "latest" and (chosen is None or resumed.number >= chosen[0]):
+                self._uploaded(resumed.number)  # which raises while it is only in `local`
             if chosen is None:
                 raise directory.not_found(self._store, step, self._options)
             number, name = chosen
@@ -289,13 +287,13 @@ class CheckpointManager:
     def metrics(self, step: SupportsIndex) -> dict[str, float]:
         """A step's metrics, which are empty if it was given none."""
         if (resumed := self._only_local(step)) is not None:
-            return dict(resumed[1])
+            return dict(resumed.metrics)
         return directory.current_metrics(self._store, self._uploaded(step), self._options)[1]
 
     def metadata(self, step: SupportsIndex) -> Any:
         """What a step was given as `metadata`. No array is read."""
         if (resumed := self._only_local(step)) is not None:
-            return resumed[0]
+            return resumed.metadata
         name = self._name(number := self._uploaded(step))
         read = lambda name: read_store(self._store.child(name), self._options, lambda source: source.metadata)  # noqa: E731
         return resuming.load_step(self._store, number, name, read)
@@ -415,19 +413,13 @@ class CheckpointManager:
             self._said.add(message)
             _log.warning(message, *values)
 
-    def _only_local(self, step: SupportsIndex) -> tuple[Any, Mapping[str, float]] | None:
-        """The metadata and metrics of a step that was resumed from `local`, and has yet to be uploaded."""
-        tier, number = self._background.tier, step_number(step)
-        return (
-            tier.resumed[number]
-            if tier and number in tier.resumed and not directory.find(self._store, number)
-            else None
-        )
+    def _only_local(self, step: SupportsIndex) -> Resumed | None:
+        return tier.only_local(step_number(step)) if (tier := self._background.tier) else None
 
     def _uploaded(self, step: SupportsIndex) -> int:
         """The number of a step, once any save and upload of it have ended."""
         self._background.settle(upload=(number := step_number(step)))
-        if self._only_local(number):
+        if self._only_local(number) or self._background.is_stranded(number):
             raise CheckpointNotFoundError(
                 f"Step {number} is only in the hosts' local folders, and not yet in {self._store.url}.",
                 remedy="To upload it, call `wait` on every process.",

@@ -26,7 +26,7 @@ from jaxckpt.storage.base import Store
 OnCommit = Callable[[int, SaveStats], object]
 
 _log = logging.getLogger("jaxckpt")
-_SMALL_FILES = 2**20  # bytes that a save needs besides its arrays'
+SMALL_FILES = 2**20  # bytes that a save needs besides its arrays'
 
 
 class StepWriter:
@@ -59,9 +59,8 @@ class StepWriter:
                 yield attempt
             return
         retention.sweep(operation.advance)
-        if (
-            free := self.store.free_space()
-        ) is not None and free < operation.total * group.count + _SMALL_FILES:
+        free = self.store.free_space()
+        if free is not None and free < operation.total * group.count + SMALL_FILES:
             make_room()
         with retention.saving(number, operation.advance) as step:
             if step:

@@ -65,12 +65,7 @@ class LocalStore:
         return self.size(key) is not None
 
     def size(self, key: str) -> int | None:
-        path = self.where(key)
-        with failing(path, "read"), contextlib.suppress(*_ABSENT):
-            status = os.stat(path)
-            if stat.S_ISREG(status.st_mode):
-                return status.st_size
-        return None
+        return (self.entry(key) or Entry()).size
 
     def entry(self, key: str) -> Entry | None:
         path = self.where(key)

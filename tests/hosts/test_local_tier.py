@@ -368,6 +368,19 @@ def test_one_full_folder_sends_the_step_straight_to_the_bucket(two, job):
     assert two.run(resume, job) == [2, 2]
 
 
+def test_a_folder_that_dies_loses_its_waiting_step_but_not_the_next(two, job, s3):
+    upload(two, job, 1)
+    held = s3.proxy.inject("hold", times=1)
+    two.run(save, job, 2, 3)
+    assert held.fired.wait(PATIENCE)
+    shutil.rmtree(portion(job.folders[1], 3))
+    two.run(fill_the_disk, on=[1])
+    two.run(start_save, job, 4)
+    s3.proxy.released.set()
+    assert all("step 3" in str(error) for error in two.outcomes(call, job, "wait"))
+    assert two.run(call, job, "steps") == [[1, 2, 4]] * 2
+
+
 def test_a_full_folder_and_a_refusing_bucket_fail_that_step_alone(two, job, s3):
     upload(two, job, 1)
     held, refusal = s3.proxy.inject("hold", times=1), s3.proxy.inject(403, methods=("PUT",))
@@ -494,6 +507,33 @@ def test_all_rewind_together_and_go_on(two, job):
     assert two.run(resume, job, seed=20) == [2, 2] and two.run(call, job, "steps") == [[1, 2]] * 2
 
 
+def resume_renamed(job):
+    begin(job)
+    like = {"shared": common(0, job.axes), "mine": state(0, job.axes)["mine"]}
+    tree, step = _managers[job.url].resume(like, migrate={"rename": {"common": "shared"}})
+    assert_common(tree["shared"], step, job.axes)
+    return step
+
+
+def test_a_step_that_was_never_uploaded_is_migrated(two, job, s3):
+    upload(two, job, 1)
+    strand(two, job, s3.proxy, 2)
+    assert two.run(resume_renamed, job) == [2, 2]
+    assert arrays_read(s3.proxy) == set()
+
+
+def test_uploaded_steps_are_slimmed_and_the_latest_stays_whole(two, job):
+    rules = {"keep_last": 1, "keep_every": 1, "slim": "common/w"}
+    upload(two, job, 1, 2, 3, **rules)
+    two.run(call, job, "close")
+    manager = CheckpointManager(job.url, options=job.options)
+    for step in (1, 2):
+        bits = np.random.default_rng(step).integers(0, 2**32, (2, 24, 1024), np.uint32)
+        assert list(jaxckpt.inspect(f"{job.url}/{step}", options=job.options).leaves) == ["common/w"]
+        assert manager.load(step, to="numpy")["common"]["w"].tobytes() == bits[0].tobytes()
+    assert two.run(resume, job, **rules) == [3, 3]
+
+
 def test_the_processes_of_one_host_share_a_folder(three, job, s3):
     a, b, _ = job.folders
     job = job.on(a, a, b)
@@ -547,7 +587,7 @@ def skip_pauses():
 
 def save_until_errors(job, count):
     raised, most = [], 0
-    for step in itertools.count(2):
+    for step in itertools.count(3):
         try:
             save(job, step)
         except jaxckpt.CheckpointError as error:
@@ -563,6 +603,8 @@ def test_a_bucket_that_stays_down_warns_and_then_raises_at_the_same_call_on_all(
     upload(two, job, 1, **rule)
     two.run(skip_pauses)
     outage = s3.proxy.inject(503, methods=("PUT",), path="/packs/1-")
+    two.run(save, job, 2)
+    assert outage.fired.wait(PATIENCE)  # so that it is not skipped
     (raised, most), other = two.run(save_until_errors, job, 2)
     assert other[0] == raised and max(most, other[1]) <= 4
     assert all("The upload of step 2 will be tried again" in text for text in two.run(warnings))

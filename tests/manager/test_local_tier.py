@@ -1,5 +1,6 @@
 """`local=` in one process. tests/hosts has it on several, and tests/reliability under faults."""
 
+import contextlib
 import errno
 import logging
 import shutil
@@ -8,16 +9,26 @@ import threading
 import time
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt import CheckpointExistsError, CheckpointManager, CorruptCheckpointError, Options, StorageError
+from jaxckpt import (
+    CheckpointError,
+    CheckpointExistsError,
+    CheckpointManager,
+    CorruptCheckpointError,
+    Options,
+    StorageError,
+)
 from jaxckpt.format import layout
 from jaxckpt.manager.local import folders
-from jaxckpt.storage.failures import failure
+from jaxckpt.storage import native
+from jaxckpt.storage.failures import failure, storage_error
+from jaxckpt.storage.local import LocalStore
 from tests.accelerator import accelerators
 from tests.manager.runs import (
     PATIENCE,
@@ -30,6 +41,7 @@ from tests.manager.runs import (
     tree,
     value,
 )
+from tests.needs import need_native
 from tests.rig import watching
 
 
@@ -347,6 +359,89 @@ def test_the_last_good_step_is_not_skipped(run, local):
     assert manager.steps() == [3, 7]
 
 
+def test_the_last_good_step_is_not_skipped_behind_one_that_an_earlier_job_left(run, local):
+    stranded(run, local, [], [1])
+    with CheckpointManager(run, local=local, keep_last=1) as manager, held_commits():
+        for step in range(2, 5):
+            manager.save(step, {"mask": np.full(2, np.inf), "w": np.full(2, step if step == 2 else np.nan)})
+        manager.steps()
+        assert local_steps(local) == [1, 2, 4]
+
+
+def abandon_step_2(run, local):
+    """Returns a manager that has saved step 2 again, and could not upload it."""
+    manager = CheckpointManager(run, local=local)
+    for step in (1, 2):
+        manager.save(step, tree(step), metadata="old", metrics={"loss": 9})
+    manager.rewind(1)
+    with refusing_commits(), pytest.raises(StorageError):
+        manager.save(2, tree(20), metadata="new", metrics={"loss": 1})
+        manager.close()
+    return manager
+
+
+def test_an_older_save_of_its_number_never_stands_in_for_a_step_that_is_only_local(run, local):
+    with pytest.raises(jaxckpt.CheckpointNotFoundError, match="only in the hosts' local folders"):
+        abandon_step_2(run, local).load(2)
+    with CheckpointManager(run, local=local) as manager:
+        assert value(manager.resume(tree(0))[0]) == 20
+        assert (manager.metadata(2), manager.metrics(2)) == ("new", {"loss": 1})
+        for step in (2, "latest"):
+            with pytest.raises(jaxckpt.CheckpointNotFoundError, match="only in the hosts' local folders"):
+                manager.load(step)
+        CheckpointManager(run, local=local).wait()
+        assert value(manager.load(2)) == value(manager.load("latest")) == 20
+
+
+@contextlib.contextmanager
+def out_of_descriptors(local, reads):
+    """The first of these reads in `local` fails."""
+    failed = []
+
+    def fail(where):
+        if where.startswith(str(local)) and not failed:
+            failed.append(where)
+            raise storage_error(OSError(errno.EMFILE, ""), where, "read")
+
+    def result(batch, real=native._Batch.result):
+        value = real(batch)
+        if value is None:  # a write gives its checksums
+            fail(str(next(local.glob("run-*")) / "file"))
+        return value
+
+    def hook(store, key):
+        if key.endswith(reads) or reads == "folders":
+            fail(store.where(key))
+
+    if reads == "arrays":
+        need_native()
+        failing = mock.patch.object(native._Batch, "result", result)
+    else:
+        failing = intercepted("list" if reads == "folders" else "read", hook)
+    with failing:
+        yield
+    assert failed
+
+
+@pytest.mark.parametrize("reads", ["folders", "portion.msgpack", "arrays", "files/note"])
+def test_running_out_of_descriptors_is_not_taken_for_damage(run, local, reads):
+    stranded(run, local, [1], [2])
+    with CheckpointManager(run, local=local) as manager:
+        with out_of_descriptors(local, reads), pytest.raises(StorageError, match="ulimit"):
+            manager.resume(tree(0))
+        with out_of_descriptors(local, "arrays"):
+            manager.save(3, tree(3))
+            manager.wait()
+    assert manager.steps() == [1, 2, 3]
+
+
+def test_a_deletion_that_is_refused_leaves_the_local_steps(run, local):
+    stranded(run, local, [1], [2])
+    with mock.patch.object(LocalStore, "withdraw", return_value=False), pytest.raises(CheckpointError):
+        CheckpointManager(run).delete(1)
+    assert CheckpointManager(run, local=local).resume(tree(0))[1] == 2
+
+
 def test_a_local_write_stops_as_soon_as_it_is_interrupted(run, local, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have had it ignored
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
@@ -356,7 +451,7 @@ def test_a_local_write_stops_as_soon_as_it_is_interrupted(run, local, request):
         batches.append(jobs)
         if len(batches) == 2:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        time.sleep(0.02)
+        time.sleep(0.1)
 
     state = [np.zeros(2**14) for _ in range(400)]  # more than the limit, so that the call blocks
     with CheckpointManager(run, local=local, options=Options(memory_limit=2**20, pack_below=0)) as manager:
@@ -474,7 +569,10 @@ def test_a_directory_that_stays_down_gives_warnings_then_errors_and_local_stays_
 ):
     manager, errors = CheckpointManager(run, local=local, options=Options(timeout=0.2), **rule), []
     with refusing_commits(errno.EIO):
-        for step in range(1, 10_000):
+        with held_commits() as arrived:  # so that it is not skipped
+            manager.save(1, tree(1))
+            assert arrived.wait(PATIENCE)
+        for step in range(2, 10_000):
             try:
                 manager.save(step, tree(step))
             except StorageError as error:

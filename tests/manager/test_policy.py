@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jaxckpt import CheckpointManager
-from jaxckpt.manager.policy import Policy, Schedule, plain_metrics, step_number
+from jaxckpt.manager.due import Schedule
+from jaxckpt.manager.policy import Policy, plain_metrics, step_number
 from jaxckpt.storage.metrics import decode_metrics, encode_metrics
 
 LOSSES = {10: 5.0, 20: 1.0, 30: math.nan, 40: 2.0, 50: None, 60: 9.0}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import hashlib
 import logging
 import os
@@ -37,6 +38,7 @@ from jaxckpt.storage.metrics import decode_metrics, encode_metrics
 _log = logging.getLogger("jaxckpt")
 _PORTION = "portion.msgpack"
 _VERSION = 2
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN}
 _FOLDER = re.compile(rf"([0-9]{{1,19}})-({layout.ATTEMPT.pattern})-([0-9]{{1,9}})/")
 
 
@@ -136,6 +138,11 @@ class LaterRelease(Exception):
     """The folder is in a form that this release does not know, so it is neither used nor removed."""
 
 
+def is_shortage(error: BaseException) -> bool:
+    """Whether the process ran out of something. Any other failure to read a local file counts as its loss."""
+    return isinstance(error, StorageError) and error.errno in _SHORTAGES
+
+
 def folders(run: Store) -> list[Folder]:
     matches = [_FOLDER.fullmatch(name) for name in run.list(depth=1) or ()]
     return [Folder(int(found[1]), found[2], int(found[3])) for found in matches if found]
@@ -223,6 +230,8 @@ def read(run: Store, folder: Folder) -> Saved | None:
         needed = field(fields, "needed", list, list(range(portion.process_count)))
         return Saved(folder, portion, metrics, field(fields, "overwrite", bool), replicas, backups, needed)
     except (ValueError, StorageError) as error:
+        if is_shortage(error):
+            raise
         _log.warning("Ignoring the local step in %s, which cannot be read. %s", store.url, error)
         return None
 

@@ -17,7 +17,7 @@ from jaxckpt.errors import CorruptCheckpointError, StorageError
 from jaxckpt.format import layout, limits
 from jaxckpt.format.chunks import OWN_FILE
 from jaxckpt.format.manifest import Manifest, attempt_of, decode_manifest
-from jaxckpt.manager.local.folders import LocalStep
+from jaxckpt.manager.local.folders import LocalStep, is_shortage
 from jaxckpt.manager.local.survey import Found
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import grid_shape
@@ -120,6 +120,8 @@ class _Queue:
                 reading.result()
             except (CorruptCheckpointError, StorageError) as error:
                 if not self._committed:
+                    if is_shortage(error):
+                        raise
                     raise CorruptCheckpointError(error.problem, leaf=error.leaf, file=error.file) from error
                 if not self._warned:
                     self._warned = True

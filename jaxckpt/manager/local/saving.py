@@ -18,6 +18,7 @@ import numpy as np
 from jaxckpt.format.nodes import own_parts
 from jaxckpt.manager.local import folders
 from jaxckpt.manager.local.folders import Folder, Saved
+from jaxckpt.manager.steps import SMALL_FILES
 from jaxckpt.plan.writes import Grid, Ints, Share, assign
 from jaxckpt.reporting.text import size_text
 from jaxckpt.saving.attempt import Output
@@ -26,8 +27,6 @@ from jaxckpt.saving.portion import write_portions
 from jaxckpt.saving.save import Save
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.failures import failure
-
-_SMALL_FILES = 2**20  # bytes that a folder needs besides its arrays'
 
 
 class Begun(NamedTuple):
@@ -58,7 +57,7 @@ def with_replicas(plan: SavePlan) -> SavePlan:
 def write_locally(save: Save, run: Store, folder: Folder, begun: Begun, overwrite: bool) -> Saved:
     """`save.plan` is one `with_replicas`."""
     plan, store, free = save.plan, run.child(folder.name), run.free_space()
-    if free is not None and not save.options.compression and free < plan.nbytes + _SMALL_FILES:
+    if free is not None and not save.options.compression and free < plan.nbytes + SMALL_FILES:
         cause = f"It has {size_text(free)} free, and needs {size_text(plan.nbytes)}"
         raise failure(store.url, "write", cause, "", errno.ENOSPC)
     backups: Sequence[int] = ()

@@ -52,6 +52,8 @@ def _on_this_host(run: Store) -> dict[Folder, Saved | None]:
             with contextlib.suppress(folders.LaterRelease):
                 found[folder] = folders.read(run, folder)
     except StorageError as error:
+        if folders.is_shortage(error):
+            raise
         _log.warning("Ignoring the local folder. %s", error.problem)
     return found
 

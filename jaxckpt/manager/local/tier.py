@@ -7,11 +7,11 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxckpt.errors import CorruptCheckpointError, StorageError
 from jaxckpt.format import layout
-from jaxckpt.manager import record
+from jaxckpt.manager import directory, record
 from jaxckpt.manager.local import folders
 from jaxckpt.manager.local.folders import Folder, LocalStep
 from jaxckpt.manager.local.reading import open_local
@@ -44,12 +44,20 @@ def local_store(local: str | os.PathLike[str] | None, options: Options) -> Store
     return open_store(local, options)
 
 
+class Resumed(NamedTuple):
+    """A step that `resume` took from the local folders, and that had yet to be uploaded."""
+
+    number: int
+    attempt: str
+    metadata: Any
+    metrics: Mapping[str, float]
+
+
 class LocalTier:
     def __init__(self, root: Store, writer: StepWriter, options: Options) -> None:
         self._root, self._writer, self._store, self._options = root, writer, writer.store, options
         self.uploads: Uploads | None = None  # once the run is known
-        # The step that `resume` took, if that has yet to be uploaded, with its metadata and metrics.
-        self.resumed: dict[int, tuple[Any, Mapping[str, float]]] = {}
+        self.resumed: Resumed | None = None
         self.left_waiting = False  # `resume` saw steps that have yet to be uploaded
         self._trains = False  # it has taken over in order to save
         self.surveyed = False
@@ -101,7 +109,9 @@ class LocalTier:
         if decision.whole:
             save.operation.committed = sum([array.info.nbytes for array in plan.arrays])
         else:
-            uploads.finish(restart=False)  # or the steps that are waiting would count as overtaken
+            uploads.wait()
+            if uploads.numbers:  # they would count as overtaken, so raise what has stopped them
+                uploads.finish(restart=False)
         return decision.whole
 
     def take_over(self, *, to_save: bool) -> list[int]:
@@ -140,7 +150,7 @@ class LocalTier:
             kept = {step.attempt for step in [*waiting, *steps[-1:]]}
             folders.remove(uploads.run, [folder for folder in here if to_save and folder.attempt not in kept])
             uploads.adopt(waiting, steps[-1] if steps else None)
-            self.resumed = {}
+            self.resumed = None
         self._trains, self.left_waiting, self.surveyed = to_save, False, True
         return [step.number for step in waiting]
 
@@ -156,7 +166,7 @@ class LocalTier:
             if not (uploads := self._open(group, create=False)):
                 return None
             found, _ = survey(self._store, uploads.run, group, warn=True)
-        self.surveyed, self.resumed = True, {}
+        self.surveyed, self.resumed = True, None
         waiting = {at.number: (at, step) for at, step in found if not at.committed}
         committed = {str(at.number): (at, step) for at, step in found if at.committed}
         self.left_waiting = bool(waiting) and not self._trains
@@ -168,7 +178,7 @@ class LocalTier:
             tree = load(name, source)
             if source and not at.committed:
                 _check_side_files(step, uploads.run)
-                self.resumed = {at.number: (source.metadata, metrics)}
+                self.resumed = Resumed(at.number, at.attempt, source.metadata, metrics)
             return tree
 
         def load_committed(group: ProcessGroup, name: str) -> Any:
@@ -176,11 +186,20 @@ class LocalTier:
 
         def pass_over(number: int) -> None:
             self._damaged.add(waiting[number][0].attempt)
-            self.resumed = {}
+            self.resumed = None
 
         return Local(
             list(waiting), lambda group, name: read(*waiting[int(name)], group), load_committed, pass_over
         )
+
+    def only_local(self, number: int) -> Resumed | None:
+        """The step that was resumed, for as long as the directory has at most an older save of its number."""
+        if not (resumed := self.resumed) or resumed.number != number:
+            return None
+        there = directory.find(self._store, number)
+        # Ids begin with the time, so a later origin is that of a save that has replaced this one.
+        arrived = there and there.attempt and there.origin >= layout.origin(resumed.attempt)
+        return None if arrived else resumed
 
     def _written(self, save: Save, folder: Folder, begun: Begun, overwrite: bool) -> folders.Saved | None:
         assert self.uploads is not None
@@ -222,4 +241,6 @@ def _check_side_files(step: LocalStep, run: Store) -> None:
                 for _ in file.parts():
                     pass
     except StorageError as error:
+        if folders.is_shortage(error):
+            raise
         raise CorruptCheckpointError(error.problem, file=error.file) from error

@@ -132,7 +132,8 @@ class Uploads:
         wanted = self._writer.retention.would_keep([(s.number, s.attempt, s.metrics) for s in steps])
         with self._lock:
             queue = self._queue | new
-            good = min(reversed(queue), key=lambda attempt: queue[attempt].nonfinite, default=None)
+            counted = [attempt for attempt, place in queue.items() if not place.step.found]
+            good = min(reversed(counted), key=lambda attempt: queue[attempt].nonfinite, default=None)
             for attempt, place in queue.items():
                 # If a skipped step replaces one in the directory, the old one would stay in its place. One
                 # that an earlier job left may be the last good step.
@@ -261,7 +262,7 @@ class Uploads:
         """What this process's own error calls for. None if it only heard of another's."""
         if error is None:
             return "done"
-        if self._is_local(error):
+        if self._is_local(error) and not folders.is_shortage(error):
             return "skip"
         if isinstance(error, StorageError):
             return "stop" if error.errno in _LASTING else "retry"
