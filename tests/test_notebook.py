@@ -51,6 +51,7 @@ def cell(tmp_path_factory):
 def test_the_bar_redraws_one_line_without_ipywidgets(cell):
     shown = cell("""
         jaxckpt.save("bar", {"w": np.zeros(2**18, np.float32)})
+        import rich.progress  # or the bar's own import could take longer than the load
         slowly = {"w": lambda w: time.sleep(1) or w}
         jaxckpt.load("bar", transform=slowly, options=jaxckpt.Options(progress=True));
     """)

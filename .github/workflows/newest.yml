@@ -27,8 +27,8 @@ jobs:
         run: |
           .venv/bin/python -m pip install --upgrade jax jaxlib flax orbax-checkpoint
           .venv/bin/python -m pip list
-      # That release itself need not work with libraries that came after it.
-      - run: make cuda-compiler test ARGS=--ignore=tests/compatibility/test_first_release.py
+      # The previous release itself need not work with libraries that came after it.
+      - run: make cuda-compiler test ARGS=--ignore=tests/compatibility/test_old_files.py
 
   trainers:
     runs-on: ubuntu-latest

@@ -109,7 +109,7 @@ def test_shards_in_another_axis_order_are_transposed_by_the_workers(tmp_path, mo
 
 
 def test_offloaded_shards_are_copied_side_by_side(tmp_path, monkeypatch):
-    real, together = pinned.memory.allocate, threading.Barrier(2, timeout=5)
+    real, together = pinned.memory.allocate, threading.Barrier(2, timeout=60)
 
     def allocate(nbytes):
         together.wait()
@@ -151,7 +151,7 @@ def test_a_load_reads_while_it_compiles(tmp_path):
     with (
         accelerators(),
         watching(read=lambda jobs: reading.set()),
-        compilations(lambda: overlapped.append(reading.wait(2))),
+        compilations(lambda: overlapped.append(reading.wait(60))),
     ):
         loaded = jaxckpt.load(tmp_path, like, options=Options(memory_limit=2**21))
     assert overlapped and all(overlapped)

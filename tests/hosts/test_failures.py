@@ -227,6 +227,7 @@ def save_behind_a_stall(path):
 
 
 def test_waiting_behind_a_stalled_save_is_not_progress(pair, tmp_path):
+    pair.run(warm_up)
     try:
         error, _ = pair.outcomes(save_behind_a_stall, tmp_path / "write")
     finally:

@@ -67,6 +67,19 @@ def test_one_process_loads_without_the_others(pair, tmp_path):
     pair.run(check_as_saved, tmp_path, on=[1])
 
 
+def check_placed_by_function(path):
+    wanted = state()["params"]
+    turned = spread(ramp(24, 8, start=7), "model")
+    places = {"params/both": turned.sharding, "params/rows": "numpy"}
+    found = jaxckpt.load(path, select="params", to=lambda name, info: places.get(name))
+    assert_same(found["params"], wanted | {"both": turned, "rows": ramp(24, 5, start=7)})
+
+
+def test_a_function_places_each_array_on_every_process(pair, tmp_path):
+    pair.run(save_state, tmp_path)
+    pair.run(check_placed_by_function, tmp_path)
+
+
 @pytest.mark.parametrize("options", [{"pack_below": 0}, {"compression": "zstd"}], ids=str)
 def test_each_engine_and_layout_round_trips(pair, tmp_path, engine, options):
     pair.run(save_state, tmp_path, engine=engine, **options)

@@ -155,7 +155,7 @@ def interrupt_a_stalled(name, path, settings):
         wait_for_stall()
         while not noticed.wait(0.02):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        time.sleep(0.1)  # for the work to be dropped
+        time.sleep(0.5)  # for the work to be dropped
         release()
 
     def notice(_, frame):

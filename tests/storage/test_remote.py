@@ -115,9 +115,11 @@ def test_credentials_come_from_a_profile_or_are_left_out(s3, monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize("fault", ["hold", 503])
-def test_every_try_of_a_write_sends_the_bytes_that_were_checksummed(each_bucket, fault):
+def test_every_try_of_a_write_sends_the_bytes_that_were_checksummed(each_bucket, fault, monkeypatch):
+    monkeypatch.setattr("jaxckpt.storage.remote.retries.Pace.patience", lambda *_: 0)
+    monkeypatch.setattr("jaxckpt.storage.remote.retries.LEAST_PATIENCE", 0.5)
     first, buffer = each_bucket.proxy.inject(fault, times=1), np.zeros(1000, np.uint8)
-    store = each_bucket.open(timeout=1.5)
+    store = each_bucket.open()
     with contextlib.closing(store.queue()) as queue:
         pending = queue.write([Write("key", [buffer])])
         assert first.fired.wait(30)
