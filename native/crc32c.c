@@ -18,10 +18,12 @@ static uint32_t times_x_to(uint32_t value, unsigned power) {
 // After a copy, keeps the compiler from reading the original in its place, which may have changed since.
 #define forget_origin() __asm__ volatile("" ::: "memory")
 
-static uint32_t copy_then_check(uint32_t crc, uint8_t *copy, const uint8_t *data, size_t size) {
+static bool copy_then_check(uint8_t *copy, const uint8_t *data, size_t size, struct nonfinite pattern,
+                            uint32_t *crc) {
     memcpy(copy, data, size);
     forget_origin();
-    return crc32c(crc, copy, size);
+    *crc = crc32c(*crc, copy, size);
+    return any_nonfinite(&pattern, copy, size);
 }
 
 // Portable: eight table look-ups for eight bytes.
@@ -111,10 +113,12 @@ WITH_INSTRUCTION static uint32_t three_streams(uint32_t crc, const uint8_t *data
     return ~crc;
 }
 
-// The same, while copying one cache line at a time. With prefetching this is no slower than the CRC alone,
-// and faster than a separate copy.
-WITH_INSTRUCTION static uint32_t three_copied(uint32_t crc, uint8_t *copy, const uint8_t *data, size_t size) {
-    crc = ~crc;
+// The same, while copying and searching one cache line at a time. The loop mostly waits for memory, so all three
+// take little longer than the CRC alone. A separate search took 5% of a save to a RAM disk.
+WITH_INSTRUCTION static bool three_copied(uint8_t *copy, const uint8_t *data, size_t size,
+                                          struct nonfinite pattern, uint32_t *result) {
+    uint32_t crc = ~*result;
+    uint64_t __attribute__((vector_size(16))) words, found = {0};
     for (; size >= 3 * STREAM; copy += 3 * STREAM, data += 3 * STREAM, size -= 3 * STREAM) {
         uint32_t second = 0, third = 0;
         for (size_t line = 0; line < STREAM; line += LINE) {
@@ -124,6 +128,13 @@ WITH_INSTRUCTION static uint32_t three_copied(uint32_t crc, uint8_t *copy, const
                 memcpy(copy + i * STREAM + line, data + i * STREAM + line, LINE);
             }
             forget_origin();
+            if (pattern.mask) {
+#pragma GCC unroll 12
+                for (size_t at = 0; at < 3 * LINE; at += sizeof words) {
+                    memcpy(&words, copy + at / LINE * STREAM + line + at % LINE, sizeof words);
+                    found |= MATCHES(pattern, words);
+                }
+            }
 #pragma GCC unroll 8
             for (size_t at = line; at < line + LINE; at += 8) {
                 crc = add_word(crc, word_at(copy + at));
@@ -133,7 +144,8 @@ WITH_INSTRUCTION static uint32_t three_copied(uint32_t crc, uint8_t *copy, const
         }
         crc = skip_stream(skip_stream(crc) ^ second) ^ third;
     }
-    return copy_then_check(~crc, copy, data, size);
+    *result = ~crc;
+    return copy_then_check(copy, data, size, pattern, result) || (found[0] | found[1]) & pattern.highest;
 }
 
 static void prepare_streams(void) {
@@ -243,9 +255,9 @@ uint32_t crc32c(uint32_t crc, const uint8_t *data, size_t size) {
     return crc32c_variants()->run(crc, data, size);
 }
 
-uint32_t crc32c_copy(uint32_t crc, uint8_t *copy, const uint8_t *data, size_t size) {
+bool copy_and_check(uint8_t *copy, const uint8_t *data, size_t size, struct nonfinite pattern, uint32_t *crc) {
 #ifdef INSTRUCTION
-    if (crc32c_variants()->run != portable) return three_copied(crc, copy, data, size);
+    if (crc32c_variants()->run != portable) return three_copied(copy, data, size, pattern, crc);
 #endif
-    return copy_then_check(crc, copy, data, size);
+    return copy_then_check(copy, data, size, pattern, crc);
 }

@@ -4,6 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "elements.h"
+
 // Continues `crc`, which starts at 0, over more bytes.
 typedef uint32_t crc32c_function(uint32_t crc, const uint8_t *data, size_t size);
 
@@ -17,5 +19,6 @@ const struct crc32c_variant *crc32c_variants(void);
 
 uint32_t crc32c(uint32_t crc, const uint8_t *data, size_t size);
 
-// Copies bytes and continues `crc` over the copy, which holds even if another thread is changing `data`.
-uint32_t crc32c_copy(uint32_t crc, uint8_t *copy, const uint8_t *data, size_t size);
+// Copies elements, continues `*crc` over the copy, and says whether any matches. Both answers hold even if another
+// thread is changing `data`.
+bool copy_and_check(uint8_t *copy, const uint8_t *data, size_t size, struct nonfinite pattern, uint32_t *crc);

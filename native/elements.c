@@ -15,22 +15,16 @@ struct nonfinite nonfinite_of(unsigned width, uint64_t mask, uint64_t value) {
     return (struct nonfinite){mask * lowest, value * lowest, lowest, lowest << (8 * width - 1)};
 }
 
-// The elements that match become 0, and subtracting 1 sets the top bit of a 0 that was clear before.
-INLINE uint64_t matches(struct nonfinite pattern, uint64_t word) {
-    word = (word ^ pattern.value) & pattern.mask;
-    return (word - pattern.lowest) & ~word;
-}
-
 INLINE bool search(struct nonfinite pattern, const uint8_t *data, size_t size) {
     uint64_t found = 0, word;
     size_t words = size / 8;
     for (size_t i = 0; i < words; i++) {
         memcpy(&word, data + 8 * i, 8);
-        found |= matches(pattern, word);
+        found |= MATCHES(pattern, word);
     }
     word = ~pattern.value;
     memcpy(&word, data + 8 * words, size % 8);
-    return (found | matches(pattern, word)) & pattern.highest;
+    return (found | MATCHES(pattern, word)) & pattern.highest;
 }
 
 WIDEST(bool, search, (struct nonfinite pattern, const uint8_t *data, size_t size), pattern, data, size)

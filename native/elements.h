@@ -17,6 +17,14 @@ static inline bool is_width(size_t width) { return width && !(8 % width); }
 
 struct nonfinite nonfinite_of(unsigned width, uint64_t mask, uint64_t value);
 
+// For a word of 8 bytes, or a vector of them. The elements that match become 0, and subtracting 1 sets the top
+// bit of a 0 that was clear before. So some element matches if the result has a bit of `highest`.
+#define MATCHES(pattern, words)                                               \
+    ({                                                                        \
+        __auto_type differing = ((words) ^ (pattern).value) & (pattern).mask; \
+        (differing - (pattern).lowest) & ~differing;                          \
+    })
+
 // `data` starts at an element, and may have any alignment.
 bool any_nonfinite(const struct nonfinite *pattern, const uint8_t *data, size_t size);
 

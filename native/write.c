@@ -12,7 +12,6 @@
 #include "crc32c.h"
 
 #define SLICE (256 * KIB)        // stays in the CPU's cache until the kernel has copied it
-#define STEP (12 * KIB)          // stays in the first cache with its copy; crc32c_copy is fastest on multiples
 #define DIRECT_FROM (256 * KIB)  // smaller files measured about the same either way
 
 // A file being written. Bytes collect in the worker's scratch buffer until it holds `capacity` of them.
@@ -86,15 +85,14 @@ static int advance(struct output *out, size_t size) {
 
 // Another thread may be changing the part, so the CRC, the search and the file all use one private copy.
 static void copy_checked(uint8_t *copy, const struct part *part, size_t at, size_t size, uint32_t *crc) {
-    *crc = crc32c_copy(*crc, copy, part->data + at, size);
-    if (any_nonfinite(&part->pattern, copy, size)) *part->nonfinite = 1;
+    if (copy_and_check(copy, part->data + at, size, part->pattern, crc)) *part->nonfinite = 1;
 }
 
 // Steps are multiples of 8 bytes, so that none cuts an element.
 static int append_block(struct output *out, const struct part *part, size_t at, uint32_t *crc) {
     int error = 0;
     for (size_t stop = lesser(at + BLOCK, part->size), step; at < stop && !error; at += step) {
-        step = lesser(stop - at, lesser(STEP, (out->capacity - out->waiting) / 8 * 8));
+        step = lesser(stop - at, (out->capacity - out->waiting) / 8 * 8);
         if (step) {
             copy_checked(out->worker->scratch + out->waiting, part, at, step, crc);
             error = advance(out, step);

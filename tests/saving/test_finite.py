@@ -88,6 +88,18 @@ def test_one_element_is_found_where_a_buffer_or_a_block_ends(tmp_path, engine, c
         assert jaxckpt.load(tmp_path)["b"].tobytes() == array.tobytes()
 
 
+@pytest.mark.parametrize("name", ["float8_e5m2", "bfloat16", "float32"])
+def test_one_element_is_found_anywhere_in_the_lines_that_the_engine_copies_together(tmp_path, engine, name):
+    values = every_pattern(name)
+    good = np.resize(values[is_finite(values)], 24 * 2**10 // values.itemsize)
+    places = [stream * 2**12 + 64 + at for stream in range(6) for at in range(0, 64, values.itemsize)]
+    tree = {str(place): good.copy() for place in places}
+    for place, array in zip(places, tree.values()):
+        array[place // values.itemsize] = values[~is_finite(values)][0]
+    jaxckpt.save(tmp_path, tree | {"good": good}, options=Options(engine=engine))
+    assert flags(tmp_path) == dict.fromkeys(tree, False) | {"good": True}
+
+
 def diverged():
     weights = np.ones((64, 512), ml_dtypes.bfloat16)
     bad = weights.copy()
