@@ -1,7 +1,8 @@
 """The fastest libraries outside JAX. They run in an environment of their own, which has PyTorch and no JAX.
 
 Each gets the workload as whole tensors in host memory. A save is durable, and a load ends in memory that the
-caller owns, not in a mapping of the file.
+caller owns, not in a mapping of the file. Two libraries leave that last copy to the caller, and are timed
+with PyTorch's `clone`, and again with a faster copy.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from bench.timing import Figures, drop_cache, free_space, settle, sync, timed
 
 PYTHON = ROOT / ".tools/peers/bin/python"
 Tensors = dict[str, Any]
+_Named = Iterable[tuple[str, Any]]
+_LEND = ("ztensor", "runai")  # a mapping of the file, and a buffer that is reused
 
 
 def save_and_load(
@@ -46,15 +49,18 @@ def save_and_load(
             for target in (*path.iterdir(), path):
                 sync(target)
         del tensors
-        if load == "cold load":
-            drop_cache(path)
-        settle(room)
-        with timed(figures, load):
-            tensors = loader(path, shapes)
-        free_space(path)  # first, so that a tensor that still maps its file cannot pass
-        if _checksums(tensors) != expected:
-            raise AssertionError(f"{name}'s load is wrong")
-        del tensors
+        copies = {f"{load} into huge pages": _into_huge_pages} if name in _LEND else {}
+        for figure, own in (copies | {load: torch.clone}).items():
+            if load == "cold load":
+                drop_cache(path)
+            settle(room)
+            with timed(figures, figure):
+                tensors = {key: own(t) if name in _LEND else t for key, t in loader(path, shapes)}
+            if figure == load:
+                free_space(path)  # first, so that a tensor that still maps its file cannot pass
+            if _checksums(tensors) != expected:
+                raise AssertionError(f"{name}'s load is wrong")
+            del tensors
         yield figures
 
 
@@ -68,7 +74,7 @@ def _checksums(tensors: Tensors) -> dict[str, int]:
     return {key: zlib.crc32(_bytes(tensor)) for key, tensor in tensors.items()}
 
 
-def _owned(tensor: Any) -> Any:
+def _into_huge_pages(tensor: Any) -> Any:
     """A copy into NumPy's memory, which has huge pages, and so fills faster than PyTorch's own."""
     import torch
 
@@ -94,12 +100,12 @@ def _save_ztensor(path: Path, tensors: Tensors) -> None:
             writer.add(key, _bytes(tensor), shape=tensor.shape, dtype={2: "bf16", 4: "f32"}[tensor.itemsize])
 
 
-def _load_ztensor(path: Path, shapes: Any) -> Tensors:
+def _load_ztensor(path: Path, shapes: Any) -> _Named:
     import torch
     import ztensor
 
     with ztensor.open(str(path / "model.zt")) as source:
-        return {key: _owned(torch.from_dlpack(tensor)) for key, tensor in source.items()}
+        yield from ((key, torch.from_dlpack(tensor)) for key, tensor in source.items())
 
 
 def _save_dcp(path: Path, tensors: Tensors) -> None:
@@ -108,28 +114,28 @@ def _save_dcp(path: Path, tensors: Tensors) -> None:
     dcp.save(tensors, storage_writer=dcp.FileSystemWriter(path, thread_count=8), no_dist=True)
 
 
-def _load_dcp(path: Path, shapes: Any) -> Tensors:
+def _load_dcp(path: Path, shapes: Any) -> _Named:
     import torch
     import torch.distributed.checkpoint as dcp
 
     tensors = {key: torch.empty(shape, dtype=getattr(torch, dtype)) for key, (shape, dtype) in shapes.items()}
     dcp.load(tensors, storage_reader=dcp.FileSystemReader(path), no_dist=True)
-    return tensors
+    return tensors.items()
 
 
-def _load_fastsafetensors(path: Path, shapes: Any) -> Tensors:
+def _load_fastsafetensors(path: Path, shapes: Any) -> _Named:
     from fastsafetensors import fastsafe_open
 
     with fastsafe_open(str(path / "model.safetensors"), nogds=True) as file:
-        return {key: file.get_tensor(key) for key in shapes}
+        return [(key, file.get_tensor(key)) for key in shapes]
 
 
-def _load_runai(path: Path, shapes: Any) -> Tensors:
+def _load_runai(path: Path, shapes: Any) -> _Named:
     from runai_model_streamer import SafetensorsStreamer
 
     with SafetensorsStreamer() as streamer:
         streamer.stream_file(str(path / "model.safetensors"))
-        return {key: _owned(tensor) for key, tensor in streamer.get_tensors()}  # it reuses its buffer
+        yield from streamer.get_tensors()
 
 
 _LIBRARIES = {

@@ -27,6 +27,7 @@ NAMES = {
     "native": "jaxckpt",
     "on the device": 'jaxckpt, `snapshot="device"`',
 }
+FASTER_LOAD = "load into huge pages"
 _SAVE_AND_LOAD = {"save": "Save", "load": "Load"}
 
 
@@ -66,6 +67,12 @@ def race(title: str, labels: dict[str, str], r: Results) -> Table:
         cells[best] = f"**{cells[best]}**"
         table.append([label, *[cells.get(name, "") for name in names]])
     return table
+
+
+def _peers(r: Results) -> Table:
+    """A library that fills the caller's memory itself has the same figure in both rows of loads."""
+    filled = {name: [{FASTER_LOAD: each["load"], **each} for each in rounds] for name, rounds in r.items()}
+    return race("llm, seconds", _SAVE_AND_LOAD | {FASTER_LOAD: "Load, copied into huge pages"}, filled)
 
 
 def grid(title: str, labels: dict[str, str], r: Results) -> Table:
@@ -222,7 +229,7 @@ TABLES: dict[str, Callable[[Results], Table]] = {
         {"save": "Save", "blocked": "Time blocked", "load": "Load", "reshard": "Reshard"},
     ),
     "many": functools.partial(race, "2,000 small leaves, seconds", _SAVE_AND_LOAD),
-    "peers": functools.partial(race, "llm, seconds", _SAVE_AND_LOAD),
+    "peers": _peers,
     "peers_disk": functools.partial(
         race, "llm on a disk, seconds", {"save": "Save", "cold load": "Cold load"}
     ),

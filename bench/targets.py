@@ -8,7 +8,7 @@ from statistics import median
 from bench import peers
 from bench.release import PREVIOUS
 from bench.sections import Results
-from bench.tables import NAMES, is_dry_run, values
+from bench.tables import FASTER_LOAD, NAMES, is_dry_run, values
 
 HEADER = ["Figure", "Measured", "Round by round", "Target", ""]
 _SPEEDUPS = {  # how many times faster than each contender the native engine should be
@@ -73,6 +73,9 @@ def _compression(results: dict[str, Results]) -> Iterable[list[str]]:
 
 
 def _others(results: dict[str, Results]) -> Iterable[list[str]]:
+    for name in ("ztensor", "runai") if (r := results.get("peers")) else ():
+        times = values(r, name, FASTER_LOAD), values(r, "native", "load")
+        yield _ratio(f"peers load, against {NAMES[name]} with a copy into huge pages", *times, least=1)
     if r := results.get("cold"):
         times = (values(r, "native", figure) for figure in ("direct reads", "cold load"))
         yield _ratio("cold load's rate, against direct reads with no checksum", *times, least=0.9)
