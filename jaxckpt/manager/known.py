@@ -112,6 +112,11 @@ class KnownSteps:
             else steps
         )
 
+    def without_incomplete(self, steps: Mapping[int, Known]) -> Mapping[int, Known]:
+        if not self.incomplete:
+            return steps
+        return {number: seen for number, seen in steps.items() if seen.step.owner not in self.incomplete}
+
     def may_change(self, seen: Known) -> bool:
         understood = self._summaries.get(seen.step.owner, True) is not None
         return seen.step.ours and understood and not seen.unreadable
@@ -169,10 +174,10 @@ class KnownSteps:
         """A `divergence.Look`."""
         return {n: summary.nonfinite for n, summary in self._summarised(numbers).items() if not summary.slim}
 
-    def whole_ones(self, numbers: Collection[int]) -> set[int]:
+    def to_slim(self, numbers: Collection[int]) -> set[int]:
         """Those that are not slim, and could be."""
-        steps = dict(self._steps)
-        open_ = [n for n in numbers if n in steps and steps[n].step.owner not in self.unslimmable]
+        steps = [seen for number in numbers if (seen := self._steps.get(number)) and self.may_change(seen)]
+        open_ = [seen.step.number for seen in steps if seen.step.owner not in self.unslimmable]
         return {number for number, summary in self._summarised(open_).items() if not summary.slim}
 
     def _summarised(self, numbers: Sequence[int]) -> dict[int, _Summary]:

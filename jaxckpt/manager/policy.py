@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import math
 import numbers
 import operator
@@ -122,7 +121,7 @@ class Policy:
 
     def latest(self, steps: Collection[int]) -> list[int]:
         """Those that stay whole, newest first."""
-        return heapq.nlargest(self.keep_last or 1, steps)
+        return sorted(steps, reverse=True)[: self.keep_last or 1]
 
     def best(self, steps: Collection[int], scores: Mapping[int, float | None]) -> list[int]:
         return (
@@ -152,5 +151,5 @@ class Policy:
                     kept.add(step)
                     last = time
         elif self.keep_every:
-            kept.update(step for step in times if step % self.keep_every == 0)
+            kept.update([step for step in times if step % self.keep_every == 0])
         return kept

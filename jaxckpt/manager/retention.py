@@ -138,19 +138,17 @@ class Retention:
         while True:
             # The steps are read first, so that a save that is among them is known to be unsettled.
             sound, unsettled, spared = known.visible(), set(self._unsettled), {self._last_saved, *self.held}
-            sound = {number: seen for number, seen in sound.items() if number not in unsettled}
-            whole = {
-                number: seen for number, seen in sound.items() if seen.step.owner not in known.incomplete
+            for number in unsettled:
+                sound.pop(number, None)
+            whole = known.without_incomplete(sound)
+            scores = {number: seen.score for number, seen in sound.items()} if policy.keep_best else {}
+            going = set(sound).difference(spared, *[self._kept(s, scores) for s in _distinct(sound, whole)])
+            going = {
+                n for n in sorted(going) if known.may_change(sound[n]) and not self._is_asked_for(sound[n])
             }
-            scores = {number: seen.score for number, seen in sound.items()}
-            ours = {n for n, seen in sound.items() if known.may_change(seen)} - spared
-            going = ours.difference(*[self._kept(some, scores) for some in _distinct(sound, whole)])
-            going = {number for number in sorted(going) if not self._is_asked_for(sound[number])}
-            latest = policy.latest(whole)
-            slimming = (
-                known.whole_ones(ours.difference(going, latest) & whole.keys()) if policy.slim else set()
-            )
-            leading = set()
+            latest, slimming, leading = policy.latest(whole), set[int](), set[int]()
+            if policy.slim:
+                slimming = known.to_slim(set(whole).difference(spared, going, latest))
             if at_risk := going | slimming:
                 good = divergence.protected(sorted(whole, reverse=True), known.nonfinite, at_risk)
                 going, slimming = going - good, slimming - good
