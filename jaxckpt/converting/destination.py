@@ -26,9 +26,10 @@ from jaxckpt.converting import vacancy
 from jaxckpt.converting.vacancy import NEW_PATH, folders_of, shards_of
 from jaxckpt.errors import CheckpointExistsError, StorageError
 from jaxckpt.format.layout import ZARR_JSON
+from jaxckpt.format.limits import expect
 from jaxckpt.runtime.workers import REQUESTS, Workers
 from jaxckpt.sources.names import ORBAX_SUCCESS, UNFINISHED, format_of_suffix
-from jaxckpt.sources.untrusted import expect, inside, parsing, read_object
+from jaxckpt.sources.untrusted import inside, parsing, read_object
 from jaxckpt.storage.base import Bytes, InDoubtError, Queue, Store, Write
 from jaxckpt.storage.local import failing
 from jaxckpt.storage.side_files import SideFile

@@ -19,16 +19,23 @@ CHUNK_BYTES = 2**30
 MESH_DEVICES = 2**24
 
 
+def expect(value: Any, kind: type[T], what: str) -> T:
+    """A value parsed from a file in any format, checked for its type. Raises ValueError."""
+    if type(value) is not kind:
+        found = "missing" if value is None else shown(value)
+        raise ValueError(f"{what} is {found}, and should be of type {kind.__name__}")
+    return value
+
+
 def field(record: Any, name: str, kind: type[T], default: Any = _REQUIRED) -> T:
-    """A field of an untrusted map, checked for its type. Nil counts as absent. Raises ValueError."""
+    """`expect` for a field of a map. Nil counts as absent."""
     if type(record) is not dict:
         raise ValueError(f"found {shown(record)} in place of a map with `{name}`")
     value = record.get(name)
     if value is None and default is not _REQUIRED:
         value = default
-    elif type(value) is not kind:
-        found = "missing" if value is None else shown(value)
-        raise ValueError(f"`{name}` is {found}, and should be of type {kind.__name__}")
+    elif type(value) is not kind:  # naming every field of a large manifest would be slow
+        return expect(value, kind, f"`{name}`")
     return value
 
 

@@ -10,6 +10,7 @@ from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import limits
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.dtypes import dtype_named
+from jaxckpt.format.limits import expect
 from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import REQUESTS, concurrently
@@ -24,7 +25,6 @@ from jaxckpt.sources.untrusted import (
     check_depth,
     check_paths,
     checked_shape,
-    expect,
     parsing,
     truncated,
 )

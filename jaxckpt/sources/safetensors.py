@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.dtypes import dtype_named
+from jaxckpt.format.limits import expect
 from jaxckpt.format.nodes import ArrayRef, Branch
 from jaxckpt.sources.locations import Extent
 from jaxckpt.sources.probing import FIRST_READ
@@ -19,7 +20,6 @@ from jaxckpt.sources.untrusted import (
     check_count,
     check_paths,
     checked_shape,
-    expect,
     parsing,
     truncated,
 )

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.limits import expect, field
 from jaxckpt.format.nodes import ArrayRef, Branch, Node
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
@@ -22,7 +23,6 @@ from jaxckpt.sources.untrusted import (
     brief,
     check_count,
     check_paths,
-    expect,
     inside,
     other_format,
     parsing,
@@ -60,7 +60,7 @@ def open_weights(folder: ProbingStore, name: str, options: Options) -> Source:
 def read_index(store: Store, key: str) -> dict[str, str]:
     """The file of each tensor."""
     with parsing(store, key):
-        files = expect((read_object(store, key) or {}).get("weight_map"), dict, "weight_map")
+        files = field(read_object(store, key) or {}, "weight_map", dict)
         check_count(len(files))
         for file in {expect(file, str, "a file's name") for file in files.values()}:
             inside(file)

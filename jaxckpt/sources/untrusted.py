@@ -8,17 +8,16 @@ import math
 import os
 import struct
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from jaxckpt.errors import CheckpointError, CorruptCheckpointError
 from jaxckpt.format import limits
+from jaxckpt.format.limits import expect
 from jaxckpt.format.nodes import Branch, Node, Value
 from jaxckpt.sources.names import READ, format_of_file
 from jaxckpt.storage.base import Store
-
-T = TypeVar("T")
 
 HEAD_BYTES = 64
 _PATH_LENGTH = 4096
@@ -138,7 +137,8 @@ def parsing(store: Store, key: str) -> Iterator[None]:
         RecursionError,
         struct.error,
     ) as error:
-        problem = f"is malformed ({type(error).__name__}: {str(error)[:200]})"
+        kind = "" if type(error) is ValueError else f"{type(error).__name__}: "  # `expect` words its own
+        problem = f"is malformed ({kind}{str(error)[:200]})"
     else:
         return
     if (head := store.read(key, 0, HEAD_BYTES)) is not None:
@@ -156,12 +156,6 @@ def brief(value: object) -> str:
     """A value from a file, short enough for a message."""
     text = repr(value)
     return text if len(text) <= 200 else text[:200] + "..."
-
-
-def expect(value: Any, kind: type[T], what: str) -> T:
-    if type(value) is not kind:
-        raise Malformed(f"has {brief(value)} for {what}, where a {kind.__name__} belongs")
-    return value
 
 
 def read_whole(store: Store, key: str) -> bytes | None:

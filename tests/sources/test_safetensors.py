@@ -106,6 +106,7 @@ def tensor(shape, start, stop, dtype="U8"):
         ({"a": tensor([0, 2**62], 0, 0)}, "over the limit"),
         ({"a": tensor([-2, -4], 0, 8)}, "for the shape"),
         ({"a": tensor([16], 0, 8, "F4")}, "'F4', which jaxckpt does not read"),
+        ({"a": tensor([8], 0, 8, 3)}, r"is malformed \(the dtype of 'a' is 3, and should be of type str\)"),
         (b'{"a": 1, "a": 2}', "same key twice"),
         (b'{"a": ' + b"[" * 10**5, "malformed"),
     ],

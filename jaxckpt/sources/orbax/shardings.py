@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxckpt.format import limits
 from jaxckpt.format.arrays import MeshSpec, Partition, Spec
-from jaxckpt.sources.untrusted import Malformed, brief, expect, parse_json
+from jaxckpt.format.limits import expect, field
+from jaxckpt.sources.untrusted import Malformed, brief, parse_json
 
 
 class Shardings:
@@ -45,7 +46,7 @@ class Shardings:
         if kind == "SingleDeviceSharding" or sharding["axis_names"] == []:
             # Orbax does not record commitment, and an uncommitted array can be mixed with any other.
             return Spec(committed=False)
-        names = tuple(map(str, expect(sharding["axis_names"], list, "a mesh's axis names")))
+        names = tuple(map(str, field(sharding, "axis_names", list)))
         sizes = tuple(expect(n, int, "a mesh's size") for n in sharding["shape"])
         recorded = sharding.get("axis_types") or ["AxisType.Auto"] * len(names)
         types = tuple("explicit" if name == "AxisType.Explicit" else "auto" for name in recorded)
@@ -77,4 +78,4 @@ def _partition(entries: Any, names: tuple[str, ...]) -> Partition:
 def _ids(devices: Any) -> list[int]:
     if isinstance(devices, list):
         return [found for part in devices for found in _ids(part)]
-    return [expect(devices["id"], int, "a device id")]
+    return [field(devices, "id", int)]

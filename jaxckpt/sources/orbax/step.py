@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxckpt.errors import CheckpointNotFoundError, CorruptCheckpointError
+from jaxckpt.format.limits import expect
 from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.format.paths import array_paths
 from jaxckpt.options import Options
@@ -33,7 +34,6 @@ from jaxckpt.sources.untrusted import (
     Malformed,
     brief,
     check_paths,
-    expect,
     inside,
     json_node,
     parse_json,

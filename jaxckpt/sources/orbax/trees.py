@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import itertools
 import logging
 import re
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxckpt.errors import CheckpointError
 from jaxckpt.format.arrays import ArrayInfo
+from jaxckpt.format.limits import expect, field
 from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import whole
@@ -33,7 +34,6 @@ from jaxckpt.sources.untrusted import (
     brief,
     check_count,
     check_depth,
-    expect,
     inside,
     parse_json,
     parsing,
@@ -58,17 +58,19 @@ _ZARR_METADATA_BYTES = 2**16
 Path = tuple[str | int, ...]
 
 
-@dataclass
+@dataclasses.dataclass
 class StepArrays:
     """The arrays of all the items of a step, as they are found."""
 
     store: Store
     options: Options
-    infos: list[ArrayInfo] = field(default_factory=list)
-    arrays: list[ZarrArray | StoredArray] = field(default_factory=list)
-    shardings: Shardings = field(default_factory=Shardings)
+    infos: list[ArrayInfo] = dataclasses.field(default_factory=list)
+    arrays: list[ZarrArray | StoredArray] = dataclasses.field(default_factory=list)
+    shardings: Shardings = dataclasses.field(default_factory=Shardings)
     metadata: Any = None
-    absent: dict[str, CheckpointError | None] = field(default_factory=dict)  # by path from the step
+    absent: dict[str, CheckpointError | None] = dataclasses.field(
+        default_factory=dict
+    )  # by path from the step
 
     def leave_out(self, path: str, reason: str, kind: type[CheckpointError] = UnreadFormatError) -> None:
         problem = f"{self.store.url} lists {path}, {reason}."
@@ -141,16 +143,16 @@ class _Tree:
         self._databases: dict[str, dict[bytes, Extent | InMemory] | None] = {}
 
     def from_metadata(self) -> Any:
-        entries = expect(self._metadata.get("tree_metadata"), dict, "tree_metadata")
+        entries = field(self._metadata, "tree_metadata", dict)
         check_count(len(entries))
         if self._metadata.get("custom_metadata") and self._found.metadata is None:
             self._found.metadata = self._metadata["custom_metadata"]
         top: dict[Any, Any] = {}
         for entry in entries.values():
-            path = tuple(map(_key, expect(entry["key_metadata"], list, "a leaf's keys")))
+            path = tuple(map(_key, field(entry, "key_metadata", list)))
             check_depth(len(path))
-            value = expect(entry["value_metadata"], dict, "a leaf's value_metadata")
-            kind = expect(value["value_type"], str, "a leaf's type")
+            value = field(entry, "value_metadata", dict)
+            kind = field(value, "value_type", str)
             if kind in _EMPTY:
                 _insert(top, path, _EMPTY[kind])
             elif value.get("skip_deserialize"):
@@ -335,8 +337,8 @@ class _Tree:
             with parsing(self._store, key):
                 before = len(candidates)
                 for entry in listing["array_metadatas"]:
-                    name = entry["array_metadata"]["param_name"]
-                    extra = expect(entry["array_metadata"], dict, "an entry").get("ext_metadata") or {}
+                    notes = field(entry, "array_metadata", dict)
+                    name, extra = notes["param_name"], notes.get("ext_metadata") or {}
                     array = candidates.pop(name, None)
                     if array and (impl := expect(extra, dict, "ext_metadata").get("random_key_impl")):
                         impls[name] = _key_impl(expect(impl, str, "a PRNG implementation"), name, array)

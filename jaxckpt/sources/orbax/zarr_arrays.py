@@ -12,11 +12,12 @@ import numpy as np
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format import limits
 from jaxckpt.format.dtypes import EXTENDED, STANDARD, dtype_named
+from jaxckpt.format.limits import expect
 from jaxckpt.format.nodes import Branch, Node, Value
 from jaxckpt.plan.boxes import Shape, grid_shape
 from jaxckpt.sources.decoding import EXPANSION
 from jaxckpt.sources.locations import Location
-from jaxckpt.sources.untrusted import Malformed, Unread, brief, checked_shape, expect, inside
+from jaxckpt.sources.untrusted import Malformed, Unread, brief, checked_shape, inside
 
 _FREE_ELEMENTS = 2**24  # a chunk may have this many, however few its array has
 _NUMPY_TYPE = re.compile(r"[<|][biufc][0-9]{1,2}")
