@@ -6,7 +6,7 @@ import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ import numpy as np
 import numpy.typing as npt
 import zstandard
 
+from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.chunks import BLOCK
 from jaxckpt.format.compression import Codec
+from jaxckpt.format.nodes import Node
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Box, Shape, box_shape, cell_box, cells, slabs, volume, within
 from jaxckpt.plan.reads import Range, clip, in_bytes, plan_reads
@@ -23,7 +25,7 @@ from jaxckpt.runtime.host import usable_cores
 from jaxckpt.runtime.streaming import Budget, batched
 from jaxckpt.runtime.workers import REQUESTS, Workers
 from jaxckpt.sources import decoding
-from jaxckpt.sources.base import All, Fill
+from jaxckpt.sources.base import All, Fill, Later, Source
 from jaxckpt.sources.decoding import ReadAhead, Region, Stream
 from jaxckpt.sources.frames import FrameFill, FrameReader, frame_fills
 from jaxckpt.sources.locations import Extent, InMemory, Location, WholeFile, reporting_damage
@@ -43,6 +45,36 @@ class StoredArray(NamedTuple):
     # From a chunk's cell to where its bytes are. Only a raw chunk with no checksums may have several extents.
     extents: Callable[[Shape], Sequence[Extent]]
     checksummed: bool = False
+
+
+class Scanned(NamedTuple):
+    """What the headers of a safetensors or Flax file say. Each array is one raw chunk.
+
+    The extents have been compared with the file's size.
+    """
+
+    root: Node
+    arrays: Sequence[ArrayInfo]
+    extents: Sequence[Sequence[Extent]]  # each array's bytes, back to back
+    metadata: Mapping[str, str] = {}
+
+    def source(self, format: str, store: Store, options: Options) -> Source:
+        return Source(
+            format=format,
+            store=store,
+            url=store.url,
+            root=self.root,
+            records=self.arrays,
+            start_reader=lambda: ChunkReader(
+                store, options, lambda i: raw_array(self.arrays[i], self.extents[i])
+            ),
+            metadata=self.metadata or None,
+        )
+
+
+def raw_array(info: ArrayInfo, extents: Sequence[Extent]) -> StoredArray:
+    chunk = tuple([max(n, 1) for n in info.shape])
+    return StoredArray(info.shape, info.dtype.itemsize, chunk, None, lambda cell: extents)
 
 
 class ChunkFill(NamedTuple):
@@ -166,7 +198,7 @@ class ChunkReader:
                     each = _Queued(job, decoding.position(needed, job.chunk) + volume(needed), Future())
                     self._queued[key].append(each)
                     pending.append(each.done)
-        pending += [_Started(workers.submit(self._start_raw, job)) for job in raw]
+        pending += [_started(workers.submit(self._start_raw, job)) for job in raw]
         for key in begun:
             workers.submit(self._run_stream, key)
         return pending + [workers.submit(self._run_batch, *b) for b in _batches(small, self._request_size)]
@@ -290,15 +322,6 @@ class ChunkReader:
                 decoding.scatter(stream, slab, job.chunk, job.regions)
 
 
-class _Started(NamedTuple):
-    """Work that a worker starts, and does not wait for."""
-
-    start: Future[Pending[None]]
-
-    def result(self) -> None:
-        self.start.result().result()
-
-
 def chunk_fills(
     fill: Fill, chunk_shape: Shape, itemsize: int, codec: str | None, find: Callable[[Shape], Location | None]
 ) -> list[ChunkFill]:
@@ -330,6 +353,11 @@ def longest_stored(nbytes: int) -> int:
 def as_bytes(array: npt.NDArray[Any]) -> Bytes:
     """A view whose last axis counts bytes."""
     return (array if array.ndim else array.reshape(1)).view(np.uint8)
+
+
+def _started(start: Future[Pending[None]]) -> Pending[None]:
+    """Work that a worker starts, and does not wait for."""
+    return Later(lambda: start.result().result())
 
 
 def _whole_blocks(nbytes: int) -> int:

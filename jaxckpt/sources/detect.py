@@ -23,7 +23,6 @@ from jaxckpt.sources.flax_msgpack import has_references, scan_flax
 from jaxckpt.sources.names import folder_format, step_of
 from jaxckpt.sources.own import open_own
 from jaxckpt.sources.probing import FIRST_READ, ProbingStore
-from jaxckpt.sources.raw import raw_source
 from jaxckpt.sources.safetensors import scan_safetensors
 from jaxckpt.sources.sharded import open_weights
 from jaxckpt.sources.subtree import subtree
@@ -226,7 +225,7 @@ def _open_file(probing: ProbingStore, head: bytes, options: Options) -> Source:
             above.finish()
 
     if kind == "safetensors":
-        return raw_source("safetensors", store, options, scan_safetensors(store, ""))
+        return scan_safetensors(store, "").source("safetensors", store, options)
     if kind == "json" and known.is_index(name):
         return in_folder(lambda above: open_weights(above, name, options))
     if kind == "zip":
@@ -236,7 +235,7 @@ def _open_file(probing: ProbingStore, head: bytes, options: Options) -> Source:
     if kind == "msgpack":
         scanned = scan_flax(store, options)
         if not has_references(scanned.root):
-            return raw_source("flax", store, options, scanned)
+            return scanned.source("flax", store, options)
         from jaxckpt.sources.orbax.step import open_references
 
         return in_folder(lambda above: open_references(cast(Store, above), name, scanned, options))

@@ -14,9 +14,9 @@ from jaxckpt.format.limits import expect
 from jaxckpt.format.nodes import ArrayRef, Branch, Node, Value
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import REQUESTS, concurrently
+from jaxckpt.sources.chunked import Scanned
 from jaxckpt.sources.locations import Extent
 from jaxckpt.sources.probing import FIRST_READ
-from jaxckpt.sources.raw import Scanned
 from jaxckpt.sources.untrusted import (
     Malformed,
     Unread,

@@ -9,9 +9,9 @@ from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.dtypes import dtype_named
 from jaxckpt.format.limits import expect
 from jaxckpt.format.nodes import ArrayRef, Branch
+from jaxckpt.sources.chunked import Scanned
 from jaxckpt.sources.locations import Extent
 from jaxckpt.sources.probing import FIRST_READ
-from jaxckpt.sources.raw import Scanned
 from jaxckpt.sources.untrusted import (
     Malformed,
     Unread,

@@ -12,10 +12,10 @@ from jaxckpt.format.nodes import ArrayRef, Branch, Node
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Source
+from jaxckpt.sources.chunked import Scanned
 from jaxckpt.sources.flax_msgpack import scan_flax
 from jaxckpt.sources.names import format_of_file, is_index
 from jaxckpt.sources.probing import ProbingStore
-from jaxckpt.sources.raw import Scanned, raw_source
 from jaxckpt.sources.safetensors import scan_safetensors
 from jaxckpt.sources.untrusted import (
     Malformed,
@@ -47,14 +47,14 @@ def open_weights(folder: ProbingStore, name: str, options: Options) -> Source:
         return scan_flax(store, options, file) if format == "flax" else scan_safetensors(store, file)
 
     if not is_index(name):
-        return raw_source(format, store, options, scan(name))
+        return scan(name).source(format, store, options)
     index = read_index(store, name)
     listed, unlisted = set(index.values()), same_series(index.values())
     folder.watch([*listed, *unlisted], options)
     files = sorted([*listed, *filter(folder.is_watched, unlisted)])
     shards = dict(zip(files, concurrently(scan, files, options)))
     with parsing(store, name):
-        return raw_source(format, store, options, _merged(shards, index))
+        return _merged(shards, index).source(format, store, options)
 
 
 def read_index(store: Store, key: str) -> dict[str, str]:

@@ -16,7 +16,7 @@ from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape
 from jaxckpt.reporting.text import some
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.chunked import best_read_whole
+from jaxckpt.sources.chunked import Scanned, best_read_whole
 from jaxckpt.sources.names import (
     GRAIN_STATE,
     ORBAX_AGGREGATE,
@@ -29,7 +29,6 @@ from jaxckpt.sources.orbax import ocdbt
 from jaxckpt.sources.orbax.reader import OrbaxReader, check_stored, has_many_tiny_chunks
 from jaxckpt.sources.orbax.trees import StepArrays, read_array_item, read_references, read_tree
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
-from jaxckpt.sources.raw import Scanned
 from jaxckpt.sources.untrusted import (
     Malformed,
     brief,

@@ -19,7 +19,7 @@ from jaxckpt.options import Options
 from jaxckpt.plan.boxes import whole
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Fill
-from jaxckpt.sources.chunked import StoredArray
+from jaxckpt.sources.chunked import Scanned, StoredArray, raw_array
 from jaxckpt.sources.flax_msgpack import is_reference, scan_flax
 from jaxckpt.sources.locations import Extent, InMemory, Location, WholeFile, read_now, reporting_damage
 from jaxckpt.sources.names import ORBAX_AGGREGATE, ORBAX_TREE
@@ -27,7 +27,6 @@ from jaxckpt.sources.orbax import ocdbt
 from jaxckpt.sources.orbax.reader import OrbaxReader
 from jaxckpt.sources.orbax.shardings import Shardings
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray, as_described, folder_named, parse_array, settings_of
-from jaxckpt.sources.raw import Scanned, raw_array
 from jaxckpt.sources.untrusted import (
     Malformed,
     UnreadFormatError,
