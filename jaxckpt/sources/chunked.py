@@ -173,8 +173,8 @@ class ChunkReader:
         found, reads = [], []
         for location, leaf, nbytes in wanted:
             if isinstance(location, Extent) and location.length <= longest_stored(nbytes):
-                buffer = np.empty(location.length, np.uint8)
-                reads.append(Read(*location, [Copy(buffer, 0, ())], leaf))
+                read, buffer = location.request(0, location.length, leaf)
+                reads.append(read)
                 location = InMemory(location.key, buffer.data)
             found.append(location)
         if reads:

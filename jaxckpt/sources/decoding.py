@@ -22,7 +22,7 @@ from jaxckpt.format.chunks import BLOCK
 from jaxckpt.format.compression import GREATEST_RATIO
 from jaxckpt.plan.boxes import Box, box_shape, c_strides, intersect, within
 from jaxckpt.sources.locations import Extent, Fault, InMemory
-from jaxckpt.storage.base import Bytes, Copy, Pending, Queue, Read
+from jaxckpt.storage.base import Bytes, Pending, Queue
 
 Region = tuple[Box, Bytes]  # a box of an array, and the memory that holds that box
 # The most that a stored byte can decode to, for each codec.
@@ -65,15 +65,12 @@ class ReadAhead:
                 pending.result()
 
     def _request_more(self) -> None:
-        key, offset, length, crcs = self._extent
         # If the estimated goal was too low, the distance read beyond it doubles each time.
         goal = max(self.goal, 2 * self._received - self.goal) + _MARGIN
-        goal = min(goal + -goal % BLOCK if crcs else goal, length)
+        goal = min(goal + -goal % BLOCK if self._extent.crcs else goal, self.length)
         while self._requested < goal and len(self._requests) < self.depth:
             start, stop = self._requested, min(self._requested + self._request_size, goal)
-            buffer = np.empty(stop - start, np.uint8)
-            blocks = crcs and crcs[start // BLOCK * 4 : -(-stop // BLOCK) * 4]
-            read = Read(key, offset + start, stop - start, blocks, [Copy(buffer, 0, ())], self._leaf)
+            read, buffer = self._extent.request(start, stop, self._leaf)
             self._requests.append((buffer, self._queue.read([read])))
             self._requested = stop
 

@@ -16,7 +16,7 @@ from jaxckpt.format.compression import Frame
 from jaxckpt.plan.boxes import Box, Shape
 from jaxckpt.plan.reads import plan_reads
 from jaxckpt.sources.locations import Extent, Fault, reporting_damage
-from jaxckpt.storage.base import Bytes, Copy, Pending, Queue, Read, Store
+from jaxckpt.storage.base import Bytes, Copy, Pending, Queue, Store
 from jaxckpt.storage.python_queue import scatter
 
 _NOTHING = np.empty(0, np.uint8)
@@ -72,7 +72,7 @@ class FrameReader:
     def read(self, jobs: Sequence[FrameFill]) -> None:
         """Frames that take one request are all fetched at once, so the queue can merge neighbours."""
         small = {
-            n: _request(job, 0, self._request_size)
+            n: job.extent.request(0, self._request_size, job.leaf)
             for n, job in enumerate(jobs)
             if job.extent.length <= (self._request_size if job.wanted == job.nbytes else BLOCK)
         }
@@ -149,17 +149,10 @@ class _Stored:
         self._held = _NOTHING
         while self._runs and len(self._arriving) < self._depth:
             start, stop = self._runs.popleft()
-            read, buffer = _request(self._job, start, stop)
+            read, buffer = self._job.extent.request(start, stop, self._job.leaf)
             self._arriving.append((start, buffer, self._queue.read([read])))
         self._at, self._held, pending = self._arriving.popleft()
         pending.result()
-
-
-def _request(job: FrameFill, start: int, stop: int) -> tuple[Read, Bytes]:
-    key, offset, length, crcs = job.extent
-    buffer = np.empty(min(stop, length) - start, np.uint8)
-    crcs = crcs and crcs[start // BLOCK * 4 : stop // BLOCK * 4]
-    return Read(key, offset + start, len(buffer), crcs, [Copy(buffer, 0, ())], job.leaf), buffer
 
 
 def _touched(ranges: Sequence[tuple[int, int]], size: int) -> list[int]:

@@ -6,7 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxckpt.storage.base import Store, damaged
+import numpy as np
+
+from jaxckpt.format.chunks import BLOCK
+from jaxckpt.storage.base import Bytes, Copy, Read, Store, damaged
 
 
 class Extent(NamedTuple):
@@ -19,6 +22,12 @@ class Extent(NamedTuple):
 
     def part(self, start: int, stop: int) -> Extent:
         return Extent(self.key, self.offset + start, stop - start)
+
+    def request(self, start: int, stop: int, leaf: str) -> tuple[Read, Bytes]:
+        """A read of these bytes into a new buffer, and that buffer. With checksums, they are whole blocks."""
+        buffer = np.empty(min(stop, self.length) - start, np.uint8)
+        crcs = self.crcs and self.crcs[start // BLOCK * 4 : -(-stop // BLOCK) * 4]
+        return Read(self.key, self.offset + start, len(buffer), crcs, [Copy(buffer, 0, ())], leaf), buffer
 
 
 class InMemory(NamedTuple):
