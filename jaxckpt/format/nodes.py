@@ -35,7 +35,7 @@ class ArrayRef(NamedTuple):
 
 class Value(NamedTuple):
     """A leaf held in the description itself: None, a number, text, bytes, a dtype, a path, or one of the
-    records in `values`."""
+    records below."""
 
     value: Any
 
@@ -164,6 +164,13 @@ def revived(x: Any, enum_class: Any = None) -> Any:
     return x
 
 
+def renumbered(node: Node, number: Callable[[int], int]) -> Node:
+    """`node` with another number for each array. `number` is called in the tree's order."""
+    if isinstance(node, Branch):
+        return node._replace(children=tuple([renumbered(child, number) for child in node.children]))
+    return ArrayRef(number(node.array)) if isinstance(node, ArrayRef) else node
+
+
 def own_parts(root: Node) -> list[Node]:
     """The subtree under each PerProcess of one process's description, in order."""
     if not isinstance(root, Branch):
@@ -184,9 +191,7 @@ def join_parts(
     """`root` with every process's `own_parts`. Process p's array `i >= shared` becomes `i + offsets[p]`."""
 
     def shifted(node: Node, offset: int) -> Node:
-        if isinstance(node, Branch):
-            return node._replace(children=tuple([shifted(child, offset) for child in node.children]))
-        return ArrayRef(node.array + offset) if isinstance(node, ArrayRef) and node.array >= shared else node
+        return renumbered(node, lambda array: array + offset if array >= shared else array)
 
     places = zip(*parts_by_process, strict=True)
     return with_parts(root, lambda: tuple(map(shifted, next(places), offsets)))

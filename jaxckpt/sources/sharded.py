@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.limits import expect, field
-from jaxckpt.format.nodes import ArrayRef, Branch, Node
+from jaxckpt.format.nodes import Branch, Node, renumbered
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Source
@@ -93,14 +94,10 @@ def _merged(shards: Mapping[str, Scanned], index: Mapping[str, str]) -> Scanned:
     arrays: list[ArrayInfo] = []
     extents: list[Any] = []
 
-    def renumbered(node: Node, shard: Scanned) -> Node:
-        if isinstance(node, Branch):
-            return node._replace(children=tuple([renumbered(child, shard) for child in node.children]))
-        if isinstance(node, ArrayRef):
-            arrays.append(shard.arrays[node.array])
-            extents.append(shard.extents[node.array])
-            return ArrayRef(len(arrays) - 1)
-        return node
+    def add(shard: Scanned, array: int) -> int:
+        arrays.append(shard.arrays[array])
+        extents.append(shard.extents[array])
+        return len(arrays) - 1
 
     top: dict[Any, Any] = {}
     for path, node, file in [found[name] for name in {**index, **found}]:
@@ -109,7 +106,7 @@ def _merged(shards: Mapping[str, Scanned], index: Mapping[str, str]) -> Scanned:
             parent = expect(parent.setdefault(key, {}), dict, f"what holds {brief(path)}")
         if path[-1] in parent:
             raise Malformed(f"has {brief(path)} both as a leaf and above other leaves")
-        parent[path[-1]] = renumbered(node, shards[file])
+        parent[path[-1]] = renumbered(node, functools.partial(add, shards[file]))
     check_paths(root := _branch(top))
     metadata = {name: value for shard in shards.values() for name, value in shard.metadata.items()}
     return Scanned(root, arrays, extents, metadata)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from jaxckpt.format.nodes import WRAPPERS, ArrayRef, Branch, Node
+from jaxckpt.format.nodes import WRAPPERS, Branch, Node, renumbered
 from jaxckpt.format.paths import key_text
 from jaxckpt.sources.base import Fill, Reader, Source
 from jaxckpt.storage.base import Pending
@@ -44,13 +44,8 @@ def _descend(node: Node, path: str) -> Node | None:
 def _part_of(whole: Source, node: Node, url: str) -> Source:
     """A source with only some of another's arrays, numbered anew. It keeps the metadata and the files."""
     numbers: dict[int, int] = {}
-
-    def renumbered(node: Node) -> Node:
-        if isinstance(node, Branch):
-            return node._replace(children=tuple(map(renumbered, node.children)))
-        return ArrayRef(numbers.setdefault(node.array, len(numbers))) if isinstance(node, ArrayRef) else node
-
-    root, saved = renumbered(node), list(numbers)
+    root = renumbered(node, lambda array: numbers.setdefault(array, len(numbers)))
+    saved = list(numbers)
     return dataclasses.replace(
         whole,
         url=url,
