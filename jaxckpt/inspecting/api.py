@@ -35,10 +35,10 @@ def inspect(path: str | os.PathLike[str], *, options: Options | None = None) -> 
     print(jaxckpt.inspect("runs/gpt/400"))
     """
     settings = or_default(options)
-    return read_current(path, settings, lambda source: summarize(source, settings.collective))
+    return read_current(path, settings, lambda source: _summary(source, settings.collective))
 
 
-def summarize(source: Source, collective: bool = True) -> Checkpoint:
+def _summary(source: Source, collective: bool) -> Checkpoint:
     arrays = source.records
     checkpoint = Checkpoint(
         path=source.url,

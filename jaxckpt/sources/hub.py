@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from urllib.parse import unquote
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.format.manifest import attempt_of
+from jaxckpt.format.paths import joined
 from jaxckpt.options import Options
 from jaxckpt.reporting import events
 from jaxckpt.reporting.text import printable, some
@@ -63,18 +65,18 @@ def download(place: HubPath, options: Options) -> str:
         folder, last = os.path.dirname(files[0]), os.path.basename(files[0])
         if last == layout.MANIFEST:
             attempt = attempt_of(Path(repo.folder, files[0]).read_bytes())
-            data = _joined(folder, layout.data_folder(attempt or "") + "/")
+            data = posixpath.join(folder, layout.data_folder(attempt or "") + "/")
             repo.fetch([name for name in names if name.startswith(data)])
         elif is_index(last):
             shards = set(read_index(open_store(repo.folder, options), entry).values())
-            wanted = {_joined(folder, file) for file in shards | same_series(shards)}
+            wanted = {posixpath.join(folder, file) for file in shards | same_series(shards)}
             repo.fetch(sorted(wanted.intersection(names)))
     return os.path.join(repo.folder, entry, place.path[len(at) :].lstrip("/"))
 
 
 def _checkpoint_in(place: HubPath, folder: str, names: Sequence[str]) -> tuple[str, list[str]]:
     """What to open in a folder of the repository, and the files to begin with."""
-    prefix = _joined(folder, "")
+    prefix = posixpath.join(folder, "")
     below = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
     top, found = [name for name in below if "/" not in name], folder_format(below)
     if found == "jaxckpt":
@@ -96,8 +98,7 @@ def _checkpoint_in(place: HubPath, folder: str, names: Sequence[str]) -> tuple[s
     pickled = any(name.lower().endswith(PICKLES) for name in top)
     raise CheckpointNotFoundError(
         f"There is no checkpoint that jaxckpt reads at {url}. "
-        f"{_joined(place.repo, folder).rstrip('/')} "
-        f"holds {some(held, 20) or 'nothing'}.",
+        f"{joined(place.repo, folder)} holds {some(held, 20) or 'nothing'}.",
         remedy=NEVER_OPENED if pickled else "Check the path, or add the checkpoint's folder to the URL.",
     )
 
@@ -190,7 +191,3 @@ class _Repo:
                 f"Could not download {url}: {str(error) or type(error).__name__}",
                 remedy="Check the connection, HF_HUB_OFFLINE, and the free space of the hub's cache.",
             ) from error
-
-
-def _joined(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name

@@ -1,4 +1,4 @@
-"""Opens what `numpy.savez` and `savez_compressed` write as one flat dict, and identifies other"""
+"""Opens what `numpy.savez` and `savez_compressed` write as one flat dict, and names other zip files."""
 
 from __future__ import annotations
 

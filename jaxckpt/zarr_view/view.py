@@ -73,7 +73,7 @@ class View(Store):
         names = [(array.leaf, path) for path, array in self._arrays.items()]
         noted = notes(every, source.arrays, source.metadata, names)
         described = [
-            (path, zarr_metadata.array_document(shape, source.arrays[position].dtype, chunk, False))
+            (path, zarr_metadata.array_document(shape, source.arrays[position].dtype, chunk, None))
             for path, (_, position, shape, chunk) in self._arrays.items()
         ]
         self._documents = dict(zarr_metadata.documents(described))

@@ -31,6 +31,7 @@ from jaxckpt.sources.orbax.trees import StepArrays, read_array_item, read_refere
 from jaxckpt.sources.orbax.zarr_arrays import ZarrArray
 from jaxckpt.sources.untrusted import (
     Malformed,
+    bad_file,
     brief,
     check_paths,
     inside,
@@ -47,6 +48,7 @@ _ITEM_FILES = (
     *_TREE_FILES, "metadata", "data.json", "proto.pbtxt", "checkpoint/.zarray", "array_metadatas/process_0",
     "jax_random_key_metadata/metadata", "np_random_key_metadata/metadata", ORBAX_SUCCESS,
 )  # fmt: skip
+_COPY_AGAIN = "If it is a copy, copy all of it again from its origin."
 _DESCRIPTOR = "descriptor"  # an item that Google adds to its steps, and does not publish
 
 
@@ -84,7 +86,7 @@ def open_orbax(store: Store, names: Sequence[str] | None, options: Options) -> S
         raise CorruptCheckpointError(
             f"{store.url} is an Orbax checkpoint with no {ORBAX_TREE} and no item that jaxckpt "
             "reads." + (f" It lists {some(absent)}, of which there is no file." if absent else ""),
-            remedy="If it is a copy, copy all of it again from its origin.",
+            remedy=_COPY_AGAIN,
             file=store.where(f"{absent[0]}/{ORBAX_TREE}" if absent else ORBAX_TREE),
         )
     for name in absent:
@@ -183,12 +185,8 @@ def _item(found: StepArrays, folder: str, handler: str, files: Sequence[str]) ->
     if store.exists(folder + "proto.pbtxt"):
         return _text(store, folder + "proto.pbtxt")
     if handler.startswith("orbax.") or not handler:
-        raise CorruptCheckpointError(
-            f"{store.where(folder + ORBAX_TREE)} is missing, and the folder holds no other "
-            "kind of item that jaxckpt reads.",
-            remedy="If it is a copy, copy all of it again from its origin.",
-            file=store.where(folder + ORBAX_TREE),
-        )
+        problem = "is missing, and the folder holds no other kind of item that jaxckpt reads"
+        raise bad_file(store, folder + ORBAX_TREE, problem, _COPY_AGAIN)
     found.leave_out(folder.rstrip("/"), f"which the handler {brief(handler)} wrote")
     return None
 
@@ -202,7 +200,7 @@ def _json(found: StepArrays, folder: str) -> Node | None:
 
 
 def _random_key(found: StepArrays, folder: str) -> Node | None:
-    if (notes := read_object(found.store, folder + "np_random_key_metadata/metadata")) is not None:
+    if read_object(found.store, folder + "np_random_key_metadata/metadata") is not None:
         node = read_tree(found, folder + "np_random_key/")
         return node._replace(kind="tuple") if isinstance(node, Branch) and node.kind == "list" else node
     key = folder + "jax_random_key_metadata/metadata"
