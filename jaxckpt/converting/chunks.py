@@ -1,28 +1,106 @@
-"""Cuts a source's arrays into chunks, and gives them to the writer that saves use."""
+"""Writes formats made of chunks with the writer that saves use: ours, Zarr, and Orbax's arrays."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxckpt.converting.contents import Output
+from jaxckpt.converting.contents import Contents, Output, metrics_of
 from jaxckpt.converting.destination import Destination
+from jaxckpt.errors import UnsupportedTypeError
+from jaxckpt.format import layout, zarr_metadata
 from jaxckpt.format.arrays import ArrayInfo, Spec
-from jaxckpt.format.compression import Codec
+from jaxckpt.format.compression import Codec, codec_for
+from jaxckpt.format.json_values import notes
+from jaxckpt.format.node_codec import decode_node, decode_value, encode_node, encode_value
+from jaxckpt.format.nodes import ArrayRef
 from jaxckpt.loading.read import Values, values
 from jaxckpt.options import Options
 from jaxckpt.plan.boxes import Shape, cell_box, grid_shape, intersect, whole
 from jaxckpt.plan.writes import File, Grid, chunk_shape, everything
+from jaxckpt.processes.group import ProcessGroup
 from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.progress import progress_bar
+from jaxckpt.reporting.text import some
+from jaxckpt.saving.attempt import Attempt
+from jaxckpt.saving.plan import Array, chunk_target, plan_save
+from jaxckpt.saving.portion import write_portion
 from jaxckpt.saving.staging import Staging
 from jaxckpt.saving.write import Writer
 from jaxckpt.sources.base import Source
-from jaxckpt.storage.base import Write
+from jaxckpt.storage.base import Store, Write
 from jaxckpt.tree.origins import computes
+
+_log = logging.getLogger("jaxckpt")
+
+
+def write_jaxckpt(contents: Contents, store: Store, overwrite: bool, options: Options) -> None:
+    """Our own format, through the same `Attempt` as a save."""
+    _check_readable(contents)
+    metadata = decode_value(encode_value(contents.metadata))
+    target = chunk_target(options)
+    arrays = [Array(array.keys, array.info, grid_for(array, target)) for array in contents.arrays]
+    plan = plan_save(contents.root, metadata, arrays, len(arrays), store, options, files=contents.files)
+    metrics = metrics_of(contents.source)
+    with (
+        staged(contents.source, contents.arrays, [array.grid for array in arrays], plan.files) as staging,
+        Operation("convert", store.url) as operation,
+    ):
+        operation.total = plan.nbytes
+        attempt = Attempt(store, ProcessGroup(), operation, options, overwrite=overwrite, metrics=metrics)
+        with progress_bar(f"Writing {store.url}", operation, options), attempt:
+            portion = write_portion(attempt.output, plan, staging)
+            attempt.commit(portion.report(), portion.manifest)
+
+
+def _check_readable(contents: Contents) -> None:
+    """`rename` can take a tree past the format's limits, which for a save are checked as it is described."""
+    try:
+        decode_node(encode_node(contents.root), len(contents.arrays))
+    except ValueError as error:
+        raise UnsupportedTypeError(
+            f"The result could not be read back: {error}.",
+            remedy="Give it shorter paths with rename=.",
+        ) from None
+
+
+def write_zarr(contents: Contents, destination: Destination, options: Options) -> None:
+    """An ordinary Zarr v3 group: the chunks, then their metadata, and the root's metadata last."""
+    found = [
+        (leaf, contents.arrays[leaf.node.array])
+        for leaf in contents.leaves
+        if isinstance(leaf.node, ArrayRef)
+    ]
+    paths = zarr_metadata.node_paths(leaf.keys for leaf, _ in found)
+    codec, outputs = codec_for(options.compression), [array for _, array in found]
+    # Zarr has no packs to put small shards in.
+    grids = [grid_for(array, chunk_target(options), options.pack_below) for array in outputs]
+    arrays = [
+        (path, zarr_metadata.array_document(grid.shape, array.info.dtype, grid.chunk_shape, codec))
+        for path, array, grid in zip(paths, outputs, grids)
+    ]
+    names = [(leaf.path, path) for (leaf, _), path in zip(found, paths)]
+    noted = notes(contents.leaves, [array.info for array in contents.arrays], contents.metadata, names)
+    documents = dict(zarr_metadata.documents(arrays))
+    folders = dict(zip(paths, zip(outputs, grids)))
+
+    with (
+        Operation("convert", destination.url) as operation,
+        folder_of_arrays(
+            contents.source, folders, layout.chunk_name, documents, destination, options, operation
+        ),
+    ):
+        destination.commit(layout.ZARR_JSON, [zarr_metadata.group_document(noted and {"jaxckpt": noted})])
+    for name, what in (("values", "are not arrays"), ("paths", "needed other names")):
+        if name in noted:
+            _log.warning(
+                "%s lists the leaves that %s in attrs['jaxckpt'][%r]: %s.",
+                destination.url, what, name, some(list(noted[name])),
+            )  # fmt: skip
 
 
 class _InOrder(NamedTuple):
@@ -83,9 +161,8 @@ def folder_of_arrays(
             progress_bar(f"Writing {operation.url}", operation, options),
         ):
             writer.write(staging.order(files)[0])
-            folder.sync(
-                [*files]
-            )  # Zarr reads a missing chunk as zeros, so no array may show before its chunks
+            # Zarr reads a missing chunk as zeros, so no array may show before its chunks.
+            folder.sync([*files])
             jobs = [Write(key, [content]) for key, content in documents.items()]
             for batch in filter(None, (jobs[:1], jobs[1:])):
                 queue.write(batch).result()

@@ -40,7 +40,6 @@ class Contents(NamedTuple):
     arrays: Sequence[Output]
     metadata: Any
     files: Mapping[str, SideFile]
-    replace: bool = False  # a checkpoint in our own format
 
 
 def contents_of(

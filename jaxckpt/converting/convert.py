@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, cast, get_args
 
+from jaxckpt.converting.chunks import write_jaxckpt, write_zarr
 from jaxckpt.converting.contents import Contents, contents_of
 from jaxckpt.converting.destination import Destination
-from jaxckpt.converting.to_jaxckpt import write_jaxckpt
 from jaxckpt.converting.to_orbax import orbax_destination
 from jaxckpt.converting.to_safetensors import write_safetensors
-from jaxckpt.converting.to_zarr import write_zarr
 from jaxckpt.errors import entry_point
 from jaxckpt.format.dtypes import floating_dtype
 from jaxckpt.format.node_codec import decode_value, encode_value
@@ -157,15 +156,15 @@ class _Writing:
 
     def write(self, source: Source) -> None:
         format, store, options = self._format, self.store, self.options
+        writer: Callable[[Contents, Destination, Options], None]
+        writer = write_zarr if format == "zarr" else write_safetensors
         if format == "orbax":
             store, writer = orbax_destination(store, source.store, options)
         destination = Destination(store, format, self._overwrite)
         contents = self._contents(source, {} if destination.one_file else source.files)
         if format == "jaxckpt":
-            return write_jaxckpt(contents._replace(replace=bool(destination.replaces)), store, options)
+            return write_jaxckpt(contents, store, bool(destination.replaces), options)
         destination.add_files(contents.files, self._files)
-        if format != "orbax":
-            writer = write_zarr if format == "zarr" else write_safetensors
         writer(contents, destination, options)
         if unsaved := list(left_out_of(contents.root)):  # only our own format can check them on loading
             _log.warning("%s lacks %s, which the tree holds outside its leaves.", store.url, some(unsaved))
