@@ -7,7 +7,7 @@ import errno
 import time
 from typing import NamedTuple
 
-from jaxckpt.cli.report import Exit, Report, age_text
+from jaxckpt.cli.report import Exit, Report
 from jaxckpt.errors import CheckpointNotFoundError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.manager import changes
@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace, options: Options) -> Report:
     entries = [
         {"path": store.where(a.key), "age": a.age, "nbytes": a.nbytes, "state": a.state} for a in attempts
     ]
-    rows = [[a.key, age_text(a.age), size_text(a.nbytes), _STATES[a.state]] for a in attempts]
+    rows = [[a.key, _age_text(a.age), size_text(a.nbytes), _STATES[a.state]] for a in attempts]
     table = Table(["attempt", "age", "size", "state"], rows, ["age", "size"])
     return Report(
         {"path": store.url, "attempts": entries},
@@ -126,3 +126,10 @@ def _advice(attempts: list[_Attempt]) -> list[str]:
         if sizes := [attempt.nbytes for attempt in attempts if attempt.state == state]:
             lines.append(line.format(f"{counted(len(sizes), 'attempt')}, {size_text(sum(sizes))}"))
     return lines
+
+
+def _age_text(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"

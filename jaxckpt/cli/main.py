@@ -79,7 +79,7 @@ def _command(arguments: argparse.Namespace) -> Report:
         )
     options = Options(memory_limit=arguments.memory_limit, compression=arguments.compression)
     command = arguments.command
-    module, function = ("runs", command) if command in ("cp", "rewind", "rm") else (command, "run")
+    module, function = (command, "run") if command in ("ls", "diff", "clean") else ("commands", command)
     report: Report = getattr(importlib.import_module(f"jaxckpt.cli.{module}"), function)(arguments, options)
     return report
 

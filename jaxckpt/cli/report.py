@@ -89,10 +89,3 @@ def _for_shell(remedy: str) -> str:
     remedy = remedy.partition(" In Python, ")[0]
     remedy = re.sub(r"(?<= )jaxckpt\.(convert|verify)\b", r"`jaxckpt \1`", remedy)
     return _ARGUMENT.sub(lambda m: f"--{(m[1] or m[2]).replace('_', '-')}{' ' * bool(m[3])}", remedy)
-
-
-def age_text(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
