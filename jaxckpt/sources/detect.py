@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, StorageError
-from jaxckpt.format.layout import MANIFEST, ZARR_JSON
+from jaxckpt.format.layout import MANIFEST, UNFINISHED, ZARR_JSON
 from jaxckpt.format.paths import nodes_by_path
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
@@ -270,7 +270,9 @@ def _why_none(store: Store, names: Sequence[str], unlisted: Collection[str]) -> 
             "from.",
         )
     if signs := [name for name in names if "/" not in name[:-1] and _PART_OF_A_SAVE.fullmatch(name)]:
-        return _unfinished(store, f"it has {signs[0]}, but no file that commits it")
+        # Only a mark shows that the manifest was never there. A save that is not a step leaves none.
+        marked = UNFINISHED in names or known.UNFINISHED in names
+        return _unfinished(store, f"it has {signs[0]}, but no file that commits it", maybe_lost=not marked)
     formats = {
         child: known.format_of(below) if child.endswith("/") else known.format_of_file(child)
         for child, below in children.items()
@@ -332,9 +334,12 @@ def _nothing_there(store: Store, beside: Sequence[str], hint: str) -> Checkpoint
     return CheckpointNotFoundError(f"There is no checkpoint at {store.url}.", remedy=hint)
 
 
-def _unfinished(store: Store, sign: str) -> CheckpointError:
+def _unfinished(store: Store, sign: str, *, maybe_lost: bool = False) -> CheckpointError:
+    problem = f"is an unfinished save: {sign}. The save or copy is still running, or was cut short"
+    if maybe_lost:
+        problem = f"has lost its manifest, or is an unfinished save: {sign}"
     return CheckpointNotFoundError(
-        f"{store.url} is an unfinished save: {sign}. The save or copy is still running, or was cut short.",
+        f"{store.url} {problem}.",
         remedy="Wait for it, copy it again, or use an earlier checkpoint.",
     )
 

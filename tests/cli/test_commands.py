@@ -130,6 +130,17 @@ def test_verify_checks_every_step_of_a_run(cli):
     assert "metrics" in data["steps"][2]["faults"][0]
 
 
+def test_verify_says_as_resume_does_that_a_step_has_lost_its_manifest(cli):
+    fill("run", [1, 2])
+    Path("run/2/manifest.msgpack").unlink()
+    with jaxckpt.CheckpointManager("run") as manager, pytest.raises(jaxckpt.CorruptCheckpointError) as caught:
+        manager.resume(None)
+    for text in (str(caught.value), cli("verify", "run").out, cli("verify", "run/2").err):
+        assert "run/2 has lost its manifest" in text and "still running" not in text
+    Path("run/2/unfinished.jaxckpt").touch()
+    assert "run/2 is an unfinished save" in cli("verify", "run/2").err
+
+
 def test_verify_passes_over_a_step_that_a_live_run_deletes(cli):
     manager, doomed = fill("run", [1, 2]), [2]
 
