@@ -15,7 +15,7 @@ from jaxckpt.manager import changes, directory
 from jaxckpt.manager.verify import NOT_DAMAGE, Verdict, verdicts
 from jaxckpt.options import Options
 from jaxckpt.reporting.text import counted, size_text, some
-from jaxckpt.sources.current import locate
+from jaxckpt.sources.detect import locate
 from jaxckpt.sources.names import step_of
 from jaxckpt.storage.locate import open_store
 

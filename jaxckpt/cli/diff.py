@@ -35,7 +35,7 @@ from jaxckpt.reporting.tables import Table
 from jaxckpt.reporting.text import counted
 from jaxckpt.runtime import memory
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import read_current
+from jaxckpt.sources.detect import read_current
 from jaxckpt.sources.names import GRAIN_STATE
 from jaxckpt.sources.untrusted import Malformed, json_node, parse_json
 from jaxckpt.tree.surgery import SavedLeaf, unboxed

@@ -19,7 +19,7 @@ from jaxckpt.manager.directory import Step, steps_if_run
 from jaxckpt.options import Options
 from jaxckpt.reporting.tables import Table
 from jaxckpt.reporting.text import counted, size_text
-from jaxckpt.sources.current import locate
+from jaxckpt.sources.detect import locate
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.storage.base import Store
 

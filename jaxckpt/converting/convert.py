@@ -19,7 +19,7 @@ from jaxckpt.options import Options, or_default
 from jaxckpt.reporting.text import some
 from jaxckpt.saving.files import Files, check_names, check_sizes, checked_files
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import read_current
+from jaxckpt.sources.detect import read_current
 from jaxckpt.sources.names import format_of_suffix
 from jaxckpt.storage.locate import open_store
 from jaxckpt.storage.side_files import SideFile

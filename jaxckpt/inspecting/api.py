@@ -17,7 +17,7 @@ from jaxckpt.format.paths import Leaf, leaves
 from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
 from jaxckpt.options import Options, or_default
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import read_current
+from jaxckpt.sources.detect import read_current
 
 _TYPE_NAMES = {
     Placeholder: "placeholder",

@@ -1,4 +1,7 @@
-"""Detects a checkpoint's format from its content and opens it, or explains why there is nothing to open."""
+"""Detects a checkpoint's format from its content and opens it, or explains why there is nothing to open.
+
+Someone else may be overwriting it, so `read_current` and `read_store` open it again if that happens.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import cast
+from typing import TypeVar, cast
 
 from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from jaxckpt.format.layout import MANIFEST, UNFINISHED, ZARR_JSON
@@ -18,8 +21,9 @@ from jaxckpt.format.paths import nodes_by_path
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources import names as known
-from jaxckpt.sources.base import Source, still_current
+from jaxckpt.sources.base import ReplacedError, Source, still_current
 from jaxckpt.sources.flax_msgpack import has_references, scan_flax
+from jaxckpt.sources.hub import HubPath, download, hub_path
 from jaxckpt.sources.names import folder_format, step_of
 from jaxckpt.sources.own import open_own
 from jaxckpt.sources.probing import FIRST_READ, ProbingStore
@@ -36,7 +40,10 @@ from jaxckpt.sources.untrusted import (
     unread,
 )
 from jaxckpt.storage.base import Store
+from jaxckpt.storage.locate import open_store
 
+T = TypeVar("T")
+_RESTARTS = 8
 # What to ask for where the storage cannot list.
 _PROBES = (
     known.ORBAX_STEP,
@@ -56,6 +63,49 @@ _INSIDE = re.compile(
     r"|(?:data-[0-9a-f]{24}|ocdbt\.process_[^/\\]+)(?:[/\\].*)?)"
 )
 _PART_OF_A_SAVE = re.compile(rf"data-[0-9a-f]{{24}}/|ocdbt\.process_.*|{re.escape(known.UNFINISHED)}")
+
+
+def read_current(path: str | os.PathLike[str], options: Options, read: Callable[[Source], T]) -> T:
+    return read_store(locate(path, options), options, read)
+
+
+def locate(path: str | os.PathLike[str], options: Options) -> Store | HubPath:
+    """Where a checkpoint is to be read from. The storage is not touched."""
+    is_hub = isinstance(path, str | os.PathLike) and str(path).lower().startswith("hf://")
+    return hub_path(str(path)) if is_hub else open_store(path, options)
+
+
+def read_store(
+    place: Store | HubPath, options: Options, read: Callable[[Source], T], opened: Source | None = None
+) -> T:
+    """`read` the checkpoint, which may be `opened` already. Start again if it is overwritten meanwhile."""
+    if isinstance(place, HubPath):
+        return _read(opened or open_source(open_store(download(place, options), options), options), read)
+    for _ in range(_RESTARTS):
+        with contextlib.suppress(ReplacedError):
+            return _read(opened or open_source(place, options), read)
+        opened = None
+    return _read(open_source(place, options), read)
+
+
+class _OutOfMemoryError(CheckpointError, MemoryError):
+    pass
+
+
+def _read(source: Source, read: Callable[[Source], T]) -> T:
+    try:
+        return read(source)
+    except (MemoryError, OSError) as error:
+        # If the manifest claims sizes that the files do not have, report damage and not a lack of memory.
+        if getattr(error, "errno", errno.ENOMEM) == errno.ENOMEM:
+            source.check_largest()
+        if isinstance(error, OSError | CheckpointError):
+            raise
+        raise _OutOfMemoryError(
+            f"Ran out of memory or address space while reading {source.url}. {error}".strip(),
+            remedy="Check `ulimit -v`, or lower Options(memory_limit=). "
+            "In Python, you can load fewer leaves with select=.",
+        ) from error
 
 
 def open_source(store: Store, options: Options) -> Source:

@@ -25,7 +25,7 @@ from jaxckpt.options import Options, or_default
 from jaxckpt.plan.boxes import Shape, cell_box, cells, grid_shape, intersect, whole, within
 from jaxckpt.plan.writes import chunk_shape
 from jaxckpt.sources.base import Fill, Reader, Source
-from jaxckpt.sources.current import read_current
+from jaxckpt.sources.detect import read_current
 from jaxckpt.storage.base import Bytes
 from jaxckpt.zarr_view import dtypes
 
