@@ -28,7 +28,7 @@ from jaxckpt.reporting.events import for_step
 from jaxckpt.reporting.text import printable, some
 from jaxckpt.saving.attempt import open_destination
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import locate, read_store
+from jaxckpt.sources.detect import locate, read_store
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.sources.names import step_of
 from jaxckpt.storage.base import Store

@@ -27,7 +27,7 @@ from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.reporting.text import shortened
 from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import locate, read_store
+from jaxckpt.sources.detect import locate, read_store
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.storage.base import Store
 from jaxckpt.tree import stateful

@@ -20,7 +20,7 @@ from jaxckpt.reporting.progress import progress_bar
 from jaxckpt.reporting.text import printable
 from jaxckpt.runtime.background import Task, start_thread
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import locate, read_store
+from jaxckpt.sources.detect import locate, read_store
 
 T = TypeVar("T")
 _DROPPED = object()

@@ -26,7 +26,7 @@ from jaxckpt.processes.preemption import notices
 from jaxckpt.reporting.events import Operation, for_step
 from jaxckpt.saving.files import Files
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import read_store
+from jaxckpt.sources.detect import read_store
 from jaxckpt.storage.locate import open_store
 
 T = TypeVar("T")

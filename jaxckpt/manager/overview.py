@@ -15,7 +15,7 @@ from jaxckpt.reporting.tables import Table, as_html
 from jaxckpt.reporting.text import counted, size_text, some
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import read_store
+from jaxckpt.sources.detect import read_store
 from jaxckpt.sources.untrusted import UnreadFormatError
 from jaxckpt.storage.base import Store
 

@@ -15,7 +15,7 @@ from jaxckpt.manager.directory import Step, find, read_metrics, steps_if_run
 from jaxckpt.options import Options, or_default
 from jaxckpt.reporting.text import counted, some
 from jaxckpt.sources.base import Source
-from jaxckpt.sources.current import locate, read_store
+from jaxckpt.sources.detect import locate, read_store
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.sources.untrusted import UnreadFormatError
 from jaxckpt.storage import commit
