@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -19,7 +18,7 @@ from jaxckpt.manager.policy import Policy
 from jaxckpt.manager.record import Record
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import concurrently
-from jaxckpt.sources.names import ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, folder_format, step_of
+from jaxckpt.sources.names import FLAX_STEP, ORBAX_STEP, ORBAX_SUCCESS, ORBAX_TREE, folder_format, step_of
 from jaxckpt.storage import metrics
 from jaxckpt.storage.base import Store
 from jaxckpt.storage.commit import attempts_in, winner
@@ -29,7 +28,6 @@ U = TypeVar("U")
 Progress = Callable[[], None] | None
 
 MARKS = (f"{layout.UNFINISHED}.tmp", layout.UNFINISHED)  # a crash of release 1.0.0 could leave the first
-_FLAX_FILE = re.compile(r"checkpoint_[0-9]+")
 
 
 class Step(NamedTuple):
@@ -114,7 +112,7 @@ def look_up(store: Store, listed: Listing, number: int) -> Folder:
     for entry in listed.names.get(number, ()):
         if entry != (name := entry.rstrip("/")):
             found.append(look(store, number, name))
-        elif _FLAX_FILE.fullmatch(name):
+        elif FLAX_STEP.fullmatch(name):
             found.append(Folder(number, name, Step(number, name, "flax")))
         elif name == str(number) and store.is_link(name) and not store.exists(name):
             found.append(Folder(number, name, Step(number, name, "jaxckpt", lost=True)))

@@ -43,7 +43,7 @@ _SUFFIX = re.compile(
     re.IGNORECASE,
 )
 _STEP = re.compile(r"(?:[^./][^/]*_)?([0-9]{1,19})/?")
-_FLAX_STEP = re.compile(r"checkpoint_[0-9]+")
+FLAX_STEP = re.compile(r"checkpoint_[0-9]+")
 _SHARD = re.compile(r".*-[0-9]+-of-[0-9]+(\.\w+)?\.safetensors", re.IGNORECASE)
 _INDEX = re.compile(r".*\.index(\.\w+)?\.json", re.IGNORECASE | re.DOTALL)  # perhaps of a variant, as "fp16"
 
@@ -93,7 +93,7 @@ def is_run(names: Sequence[str]) -> bool:
         if (
             format in ("jaxckpt", "orbax")
             or (format and child[:-1].isdecimal())
-            or _FLAX_STEP.fullmatch(child)
+            or FLAX_STEP.fullmatch(child)
         ):
             return True
     return False
