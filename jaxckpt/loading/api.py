@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -64,9 +63,8 @@ class Resuming(NamedTuple):
 
     migrations: Sequence[LoadArgs] = ()  # further arguments, tried in order if the step does not fit without
     init: Callable[[], Any] | None = None  # gives values to the abstract leaves that are not loaded
-    admit: Callable[[Source], None] = lambda source: (
-        None
-    )  # sees the step before it is read, and may refuse it
+    # It sees the step before that is read, and may refuse it.
+    admit: Callable[[Source], None] = lambda source: None
 
 
 @overload
@@ -215,24 +213,22 @@ def prepare(
     matching: Any = {name: value for name, value in args.items() if name != "rules"}
     if (dtype := args.get("dtype")) is not None:
         matching["dtype"] = floating_dtype(dtype)
-    matching.update(process=process(options), weak_from_like=not source.records_weak_types)
-    if source.format != "jaxckpt":
-        matching["equal"] = functools.partial(same_bytes, source)
-    built, init = [], resuming.init if resuming else None
-    matching["resuming"] = resuming is not None
-
-    def initial() -> Any:
-        built.append(True)
-        assert init is not None
-        return init()
-
-    matching.update(
-        arrays=source.arrays, like=like, where=source.url, absent=source.absent, init=init and initial
+    fit = functools.partial(
+        match,
+        arrays=source.arrays,
+        like=like,
+        where=source.url,
+        process=process(options),
+        absent=source.absent,
+        equal=None if source.format == "jaxckpt" else functools.partial(same_bytes, source),
+        init=resuming.init if resuming else None,
+        resuming=resuming is not None,
+        **matching,
     )
     with gc_paused():
-        wanted, build = _with_either_root(source, like, functools.partial(match, **matching))
-    if built:
-        gc.collect()  # a module that refers to itself would keep the whole initial state on the devices
+        wanted, build = _with_either_root(source, like, fit)
+        if not source.records_weak_types:
+            wanted = [_weakened(leaf) if getattr(leaf.like, "weak_type", False) else leaf for leaf in wanted]
     if args.get("to") is not None:
         wanted = [_with_target(leaf, source) for leaf in wanted]
     return Load(source, wanted, args.get("rules"), options, operation, sharing), build
@@ -259,6 +255,10 @@ def _with_either_root(source: Source, like: Any, fit: Callable[[Node], Match]) -
         with contextlib.suppress(MismatchError):
             return fit(second)
         raise
+
+
+def _weakened(leaf: Wanted) -> Wanted:
+    return leaf._replace(info=leaf.info._replace(weak=True))
 
 
 def _with_target(leaf: Wanted, source: Source) -> Wanted:

@@ -93,7 +93,6 @@ def match(
     dtype: np.dtype[Any] | None = None,
     plain: bool = False,
     process: tuple[int, int] = (0, 1),
-    weak_from_like: bool = False,  # for a format that does not record weak types
     absent: Iterable[str] = (),  # paths that `select` may exclude, though nothing is saved there
     equal: Equal | None = None,  # for a format that does not record ties
     init: Callable[[], Any] | None = None,  # gives values to the abstract leaves that are not loaded
@@ -161,8 +160,6 @@ def match(
         )
     # Reference cycles keep the matcher alive, and it must not keep `like`'s arrays in device memory.
     wanted, matcher.wanted, matcher.unfilled, matcher.subtrees = matcher.wanted, [], [], {}
-    if weak_from_like:
-        wanted = [_weakened(leaf) if getattr(leaf.like, "weak_type", False) else leaf for leaf in wanted]
     return Match(wanted, functools.partial(build, flat.root))
 
 
@@ -415,10 +412,6 @@ class _Matcher:
                     differences.append(Difference(at.path, *error.args))
         self.initial.release()
         return differences
-
-
-def _weakened(leaf: Wanted) -> Wanted:
-    return leaf._replace(info=leaf.info._replace(weak=True))
 
 
 def _takes_subtree(leaf: TemplateLeaf) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -106,7 +107,9 @@ class Initial:
 
     def release(self) -> None:
         """Let go of the rest of the state, which would double the memory that the load needs."""
-        vars(self).pop("_leaves", None)
+        if "_leaves" in vars(self):
+            del self._leaves
+            gc.collect()  # a module that refers to itself would keep all of it on the devices
 
     def value(self, at: Occurrence) -> Any:
         """The array for an abstract leaf of `like`, with that leaf's sharding. Raises LeafMismatch."""

@@ -13,6 +13,7 @@ from flax import nnx
 import jaxckpt
 from jaxckpt import CorruptCheckpointError, MismatchError, Options, Stateful
 from jaxckpt.loading.api import Resuming, load_from, migrations_of
+from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.storage.locate import open_store
 from tests.cluster import Cluster
 from tests.rig import mesh_of, on, ramp
@@ -103,6 +104,22 @@ def test_init_gives_the_rest_of_a_resized_leaf_and_takes_the_shardings_of_like(t
     assert found["step"] == 0 and found["key"] == jax.random.key(3)
     gc.collect()
     assert [alive() for alive in made] == [None]
+
+
+def test_an_initial_state_that_refers_to_itself_is_freed_by_the_load(tmp_path):
+    jaxckpt.save(tmp_path, {"w": jnp.ones(2)})
+    made = []
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.w, self.new, self.itself = nnx.Param(jnp.zeros(2)), nnx.Param(jnp.zeros(2)), self
+            made.append(weakref.ref(self))
+
+    with gc_paused():
+        resume(
+            tmp_path, {"w": jnp.ones(2), "new": jax.ShapeDtypeStruct((2,), "f4")}, {"partial": True}, Model
+        )
+        assert [alive() for alive in made] == [None]
 
 
 @pytest.mark.parametrize("state", [{}, {"new": jnp.ones(3)}, {"new": jnp.ones(2, int)}])
