@@ -40,6 +40,10 @@ T = TypeVar("T")
 Globs = str | Sequence[str]
 Rules = Sequence[tuple[str, Any]] | Mapping[str, Any]
 Build = Callable[[Sequence[Any]], Any]
+_SLIM = (
+    "This step is slim: its manager kept only the leaves that `slim` selects. For any others, load a whole "
+    "step; `jaxckpt ls` marks the slim ones."
+)
 
 
 class LoadArgs(TypedDict, total=False):
@@ -226,7 +230,14 @@ def prepare(
         **matching,
     )
     with gc_paused():
-        wanted, build = _with_either_root(source, like, fit)
+        try:
+            wanted, build = _with_either_root(source, like, fit)
+        except MismatchError as error:
+            if not (source.manifest and source.manifest.slim):
+                raise
+            problem, *details = error.problem.split("\n")
+            remedy = [_SLIM, *error.remedy.splitlines()]
+            raise MismatchError(problem, details=details, remedy=remedy, leaf=error.leaf) from None
         if not source.records_weak_types:
             wanted = [_weakened(leaf) if getattr(leaf.like, "weak_type", False) else leaf for leaf in wanted]
     if args.get("to") is not None:

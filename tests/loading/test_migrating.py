@@ -69,6 +69,22 @@ def test_a_mismatch_suggests_a_migration_that_works(tmp_path, like, suggested):
     resume(tmp_path, like, suggested)
 
 
+def test_a_slim_step_that_lacks_what_is_asked_for_says_that_it_is_slim(tmp_path):
+    state = {"params": np.ones(2), "adam": np.ones(2)}
+    with jaxckpt.CheckpointManager(tmp_path, keep_every=1, slim="params") as manager:
+        for step in (1, 2):
+            manager.save(step, state)
+    with pytest.raises(MismatchError, match=r'(?s)adam .*is slim.*a whole step.*select="!adam"') as raised:
+        manager.load(1, state)
+    assert raised.value.leaf == "adam"
+    assert manager.load(1, state, select="!adam").keys() == state.keys()
+    with pytest.raises(MismatchError, match=r"(?s)matches no saved leaf.*is slim"):
+        jaxckpt.load_async(tmp_path / "1", select="adam").wait()
+    with pytest.raises(MismatchError) as raised:
+        manager.load(2, state | {"new": 1})
+    assert "is slim" not in raised.value.remedy
+
+
 def test_a_new_optimizer_starts_from_init(tmp_path):
     def create(tx, seed):
         model = nnx.Linear(2, 3, rngs=nnx.Rngs(seed))
