@@ -110,7 +110,8 @@ class Placement:
             if not isinstance(to, Mesh | Sharding | jax.Device):
                 raise TypeError(
                     f"to= gives {to!r} for {printable(leaf.path)}. "
-                    'Give "numpy", a device, a sharding, a Format, a Mesh, or a tree or function of those.'
+                    'Give "numpy", a device, a sharding, a Format, a Mesh, a tree of those, or a function '
+                    "that is called as to(path, LeafInfo) and returns one."
                 )
             if not for_jax and (leaf.info.kind == "scalar" or not _jax_holds(leaf.info.dtype)):
                 return None  # such as a data loader's int64 state, in a tree that is sent to a mesh

@@ -284,7 +284,11 @@ def _with_target(leaf: Wanted, source: Source) -> Wanted:
     try:
         return leaf._replace(to=leaf.to(leaf.path, info))
     except Exception as error:
-        error.add_note(f"Raised by `to` on {shown(leaf.path)}.")
+        error.add_note(
+            f"Raised by `to` on {shown(leaf.path)}. A function in `to` is called as to(path, LeafInfo), and "
+            'returns where that array goes, such as a sharding or "numpy". To apply a function to the '
+            'values, pass transform={"**": function}.'
+        )
         raise
 
 

@@ -67,6 +67,13 @@ def test_a_to_that_raises_or_returns_nonsense_is_named(tmp_path):
         jaxckpt.load(tmp_path, to=lambda path, info: jax.P("x"))
 
 
+@pytest.mark.parametrize("function", [jnp.asarray, np.asarray, jax.device_put, lambda x: x, lambda *x: x])
+def test_a_function_of_arrays_in_to_is_told_how_it_is_called(tmp_path, function):
+    jaxckpt.save(tmp_path, {"w": jnp.ones(2)})
+    with pytest.raises((TypeError, ValueError), match=r"is called as to\(path, LeafInfo\)"):
+        jaxckpt.load(tmp_path, to=function)
+
+
 def test_an_abstract_like_keeps_its_reduced_axes(tmp_path):
     spec = jax.P("x", reduced={"y"})
     mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices()[:4])
