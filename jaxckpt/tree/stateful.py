@@ -105,6 +105,9 @@ def resharded(reshard: Reshard, values: list[Any], path: str) -> Any:
 
 def apply(changes: Sequence[Change]) -> None:
     """Set each state. If an object refuses its own, it and those before it get their old ones back."""
+    for path, obj, state in changes:  # before they are deferred, so that `resume` can still try a migration
+        if isinstance(obj, np.random.Generator):
+            _check_generator(path, obj.bit_generator, state)
     if (waiting := _deferred.get()) is not None:
         waiting += changes
         return
@@ -147,6 +150,21 @@ def _generator_state(bits: Any) -> dict[str, Any]:
     """NumPy's own state leaves out how many children were spawned, whose streams would then repeat."""
     spawned = getattr(bits.seed_seq, "n_children_spawned", 0)
     return {**bits.state, **({"seed_sequence": bits.seed_seq.state} if spawned else {})}
+
+
+def _check_generator(path: str, bits: Any, state: Any) -> None:
+    ours = bits.state.get("bit_generator")
+    if (saved := state.get("bit_generator") if isinstance(state, Mapping) else None) == ours:
+        return
+    remedy = (
+        f"Make it as `np.random.Generator({saved}())`." if saved else "Load `...` there to see what it is."
+    )
+    raise MismatchError(
+        f"The Stateful at `{path}` is a Generator of {ours}, but was saved from "
+        f"{saved or 'something other than a Generator'}.",
+        remedy=remedy,
+        leaf=path,
+    )
 
 
 def _set_generator(bits: Any, state: dict[str, Any]) -> None:

@@ -84,6 +84,26 @@ def test_a_numpy_generator_goes_on_alike(tmp_path, kind):
         jaxckpt.save(tmp_path / "b", {"rng": rng})
 
 
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        (Stateful(np.random.Generator(np.random.MT19937())), "Make it as `np.random.Generator(MT19937())`"),
+        ({"seed": 1}, "something other than a Generator"),
+        (7, "something other than a Generator"),
+    ],
+)
+def test_a_generator_of_another_kind_is_named_before_any_state_is_set(tmp_path, saved, words):
+    jaxckpt.save(tmp_path / "1", {"first": Stateful(Holder(1)), "rng": saved})
+    like = {"first": Stateful(first := Holder(0)), "rng": Stateful(np.random.default_rng())}
+    with pytest.raises(MismatchError) as raised:
+        jaxckpt.load(tmp_path / "1", like)
+    assert "The Stateful at `rng` is a Generator of PCG64" in str(raised.value) and words in str(raised.value)
+    assert (raised.value.leaf, first.calls) == ("rng", 0)
+    with jaxckpt.CheckpointManager(tmp_path) as manager:
+        assert manager.resume(like, migrate={"select": "!rng"}) == (like, 1)
+    assert first.state == 1
+
+
 class Sampler:
     """It has the methods of PyTorch's objects, and like them gives out its own containers."""
 
