@@ -196,9 +196,7 @@ def _path_advice(missing: Sequence[str], surplus: Sequence[str], agreed: Collect
         return ['The saved keys are joined by dots: pass rename=lambda path: path.replace(".", "/").']
     lines = []
     for place in _covering(missing, agreed)[:3] if agreed else [""]:
-        new, found = _fitting(
-            [path for path in missing if enclosing(path, {place: 0}) is not None], place, surplus
-        )
+        new, found = _fitting(_under(missing, [place]), place, surplus)
         lines += [
             f"If {shown(old)} is now {shown(new)}, pass rename={{{_quoted(old)}: {_quoted(new)}}}."
             for old in found[:_HINTS]
@@ -216,11 +214,19 @@ def _fitting(missing: Sequence[str], top: str, surplus: Sequence[str]) -> tuple[
     saved, first = set(surplus), missing[0]
     for new in ["", *_prefixes(first)][:-1]:
         if len(new) >= len(top):
-            inside = [below(path, new) for path in missing if enclosing(path, {new: 0}) is not None]
+            inside = [below(path, new) for path in _under(missing, [new])]
             olds = [p[: -len(inside[0])].rstrip("/") for p in surplus if f"/{p}".endswith(f"/{inside[0]}")]
             if found := [old for old in olds if all(joined(old, path) in saved for path in inside)]:
-                return new, found
+                # Within a part that both sides have, more leaves than a rename would use mean that the state
+                # is of another kind: Adam's `mu` and `nu` each have the shape of SGD's `trace`.
+                near = [old for old in found if old.partition("/")[0] == new.partition("/")[0]]
+                return new, found if len(_under(surplus, near)) <= len(inside) else []
     return first, _close(first, surplus, 3)
+
+
+def _under(paths: Iterable[str], prefixes: Iterable[str]) -> list[str]:
+    above = dict.fromkeys(prefixes)
+    return [path for path in paths if enclosing(path, above) is not None]
 
 
 def _covering(paths: Iterable[str], agreed: Collection[str]) -> list[str]:

@@ -1,6 +1,8 @@
 """A step from before the state changed is migrated, and any other step is loaded as it is."""
 
 import gc
+import json
+import re
 import weakref
 
 import jax
@@ -83,6 +85,25 @@ def test_a_slim_step_that_lacks_what_is_asked_for_says_that_it_is_slim(tmp_path)
     with pytest.raises(MismatchError) as raised:
         manager.load(2, state | {"new": 1})
     assert "is slim" not in raised.value.remedy
+
+
+@pytest.mark.parametrize("in_module", [False, True])
+@pytest.mark.parametrize(("rate", "momentum"), [(0.1, 0.9), (optax.constant_schedule(0.1), None)])
+def test_another_optimizer_is_not_taken_for_a_renamed_one(tmp_path, in_module, rate, momentum):
+    def create(tx):
+        model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+        params = nnx.to_pure_dict(nnx.state(model))
+        return {
+            "model": model,
+            "opt": nnx.Optimizer(model, tx, wrt=nnx.Param) if in_module else tx.init(params),
+        }
+
+    jaxckpt.save(tmp_path, create(optax.adam(0.1)))
+    like = create(optax.sgd(rate, momentum))
+    with pytest.raises(MismatchError) as raised:
+        resume(tmp_path, like)
+    assert "rename" not in raised.value.remedy
+    resume(tmp_path, like, json.loads(re.search(r'migrate=(\{"select".*\})', raised.value.remedy)[1]))
 
 
 def test_a_new_optimizer_starts_from_init(tmp_path):

@@ -53,6 +53,7 @@ def layers(count, **more):
         (layers(3), {"model": layers(3)}, 'rename={"": "model"}'),
         ({"enc": layers(300), "n": 1}, {"encoder": layers(300), "n": 1}, 'rename={"enc": "encoder"}'),
         ({"a": {"kernel": X, "b": X}}, {"a": {"kernal": X, "b": X}}, 'rename={"a/kernel": "a/kernal"}'),
+        ({"m": {"a": layers(2)}, "n": 1}, {"m": {"z": layers(2)}, "n": 1}, 'rename={"m/a": "m/z"}'),
         ({"h.0.w": X}, {"h": [{"w": X}]}, 'rename=lambda path: path.replace(".", "/")'),
         ({"w": {"value": X}}, {"w": X}, 'rename=lambda path: path.removesuffix("/value")'),
         ({"w": zeros(8, 3), "step": zeros(8)}, {"w": X, "step": 0}, 'transform={"**": lambda x: x[0]}'),
