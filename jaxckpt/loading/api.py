@@ -30,8 +30,9 @@ from jaxckpt.sources.detect import locate, read_store
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.storage.base import Store
 from jaxckpt.tree import stateful
-from jaxckpt.tree.match import Match, Wanted, match
+from jaxckpt.tree.match import Match, match
 from jaxckpt.tree.messages import as_migration, shown
+from jaxckpt.tree.origins import Wanted
 from jaxckpt.tree.patterns import Transform
 from jaxckpt.tree.surgery import Rename
 

@@ -18,8 +18,7 @@ from jaxckpt.plan.boxes import Box, Shape, box_shape, intersect, slabs, tiles, v
 from jaxckpt.runtime import memory
 from jaxckpt.runtime.streaming import UNCOPIED_SHARE, batched, round_robin
 from jaxckpt.sources.base import Source
-from jaxckpt.tree.match import Wanted
-from jaxckpt.tree.origins import Assembled, Origin, box_of, computes, kept_axes
+from jaxckpt.tree.origins import Assembled, Origin, Wanted, box_of, computes, kept_axes
 
 _PINNED_SLOT = 2**25
 _PLAIN_SLOT = 2**28  # larger, so that fewer shards are put together from parts

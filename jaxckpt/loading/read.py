@@ -15,7 +15,7 @@ from jaxckpt.plan.boxes import Box, box_shape, intersect, slabs, volume, whole, 
 from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.runtime.streaming import batched, stream
 from jaxckpt.sources.base import Fill, Reader, Source
-from jaxckpt.tree.origins import Assembled, Computed, Origin, Segment, box_of, view_of
+from jaxckpt.tree.origins import Assembled, Computed, Origin, Segment, Wanted, box_of, view_of
 
 T = TypeVar("T")
 Values = npt.NDArray[Any]
@@ -51,7 +51,7 @@ class Computations:
         """The whole array in a new buffer, to pass to a user's function."""
         stored = as_saved(origin, self._source.arrays)
         value = np.empty(stored.shape, stored.dtype)
-        leaf, all_of_it = _Plain(path, ArrayInfo(value.shape, value.dtype), origin), whole(value.shape)
+        leaf, all_of_it = Wanted(path, origin, ArrayInfo(value.shape, value.dtype)), whole(value.shape)
 
         def allocate(boxes: Sequence[tuple[Leaf, Box]]) -> list[Request]:
             return [Request(leaf, [(box, view_of(value, within(box, all_of_it))) for _, box in boxes])]
@@ -135,12 +135,6 @@ class Batch(Generic[T]):
         return computed
 
 
-class _Plain(NamedTuple):
-    path: str
-    info: ArrayInfo
-    origin: Origin
-
-
 def box_in_origin(segment: Segment, box: Box) -> tuple[Box, Box]:
     """The part of `box` that `segment` fills: as a box of the segment's origin, and of the new array."""
     part = intersect(box, box_of(segment.put)) or ()
@@ -206,10 +200,8 @@ def same_bytes(source: Source, first: Origin, second: Origin, path: str) -> bool
     a, b = as_saved(first, source.arrays), as_saved(second, source.arrays)
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    pair, window = (
-        [_Plain(path, ArrayInfo(a.shape, a.dtype), o) for o in (first, second)],
-        source.store.window,
-    )
+    pair = [Wanted(path, origin, ArrayInfo(a.shape, a.dtype)) for origin in (first, second)]
+    window = source.store.window
     boxes = ((leaf, box) for _, box in in_slabs(pair[:1], source, window // 2) for leaf in pair)
     with contextlib.closing(values(source, boxes, window // 2)) as found:
         return all(x.tobytes() == y.tobytes() for x, y in zip(found, found))

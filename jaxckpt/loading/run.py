@@ -21,8 +21,7 @@ from jaxckpt.reporting.events import Operation, waiting
 from jaxckpt.runtime.memory import gc_paused
 from jaxckpt.sources.base import Reader, Source
 from jaxckpt.tree.fit import native, with_floats
-from jaxckpt.tree.match import Wanted
-from jaxckpt.tree.origins import saved_arrays
+from jaxckpt.tree.origins import Wanted, saved_arrays
 
 
 class Load:

@@ -30,7 +30,7 @@ from jaxckpt.runtime import memory
 from jaxckpt.runtime.host import usable_cores
 from jaxckpt.runtime.workers import Workers
 from jaxckpt.storage.base import Bytes
-from jaxckpt.tree.match import Wanted
+from jaxckpt.tree.origins import Wanted
 
 _MOST_WAITING = 4  # parts on one device that wait for the other devices' parts
 _WORTH_MAPPING = 2**20

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import NOT_A_VALUE, ArrayRef, Branch, Node, Placeholder, Value, recorded
@@ -19,7 +18,7 @@ from jaxckpt.tree.containers import Unsupported, is_abstract, is_array, split_py
 from jaxckpt.tree.describe import unsupported_leaf
 from jaxckpt.tree.fit import LeafMismatch
 from jaxckpt.tree.messages import Difference, info_text, like_advice, listed, mismatch, shown
-from jaxckpt.tree.origins import Origin
+from jaxckpt.tree.origins import Origin, Wanted
 from jaxckpt.tree.patterns import (
     Selection,
     Transform,
@@ -52,23 +51,6 @@ from jaxckpt.tree.template import (
 )
 
 Equal = Callable[[Origin, Origin, str], bool]  # reads two arrays of a leaf, and compares them
-
-
-class Wanted(NamedTuple):
-    """One array of the result."""
-
-    path: str
-    origin: Origin
-    # The array to produce: its shape and dtype after `rename`, `resize` and casts, and the rest as saved.
-    # With a `convert`, shape and dtype are known only from what that returns.
-    info: ArrayInfo
-    like: Any = None  # the array or ShapeDtypeStruct at this place in `like`
-    to: Any = None  # this leaf's share of `to=`: None, "numpy", a device, a sharding, a Format or a mesh
-    logical_axes: tuple[Any, ...] | None = None  # `like`'s, else the saved ones
-    resized: bool = False  # only the overlap is read, and the rest comes from `like`
-    # From the whole value of `origin` to what is cast and resized: `transform`, and its checks.
-    convert: Callable[[npt.NDArray[Any]], npt.NDArray[Any]] | None = None
-    dtype: np.dtype[Any] | None = None  # what a floating-point result of `convert` is cast to
 
 
 class Match(NamedTuple):

@@ -1,4 +1,7 @@
-"""Where an array's values come from: a saved array, a value in memory, parts of others, or a function."""
+"""What matching hands to reading: the arrays that are wanted, and where their values come from.
+
+An origin is a saved array, a value in memory, parts of others, or a function of one.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from jaxckpt.format.arrays import Box, Shape
+from jaxckpt.format.arrays import ArrayInfo, Box, Shape
 
 Values = npt.NDArray[Any]
 Origin: TypeAlias = "int | Values | Assembled | Computed"  # an int is a saved array's position
@@ -64,6 +67,23 @@ class Computed:
     origin: Origin
     function: Callable[[Values], Values] = field(compare=False)
     identity: tuple[int, ...]  # of the caller's functions, which need not be hashable
+
+
+class Wanted(NamedTuple):
+    """One array of the result."""
+
+    path: str
+    origin: Origin
+    # The array to produce: its shape and dtype after `rename`, `resize` and casts, and the rest as saved.
+    # With a `convert`, shape and dtype are known only from what that returns.
+    info: ArrayInfo
+    like: Any = None  # the array or ShapeDtypeStruct at this place in `like`
+    to: Any = None  # this leaf's share of `to=`: None, "numpy", a device, a sharding, a Format or a mesh
+    logical_axes: tuple[Any, ...] | None = None  # `like`'s, else the saved ones
+    resized: bool = False  # only the overlap is read, and the rest comes from `like`
+    # From the whole value of `origin` to what is cast and resized: `transform`, and its checks.
+    convert: Callable[[Values], Values] | None = None
+    dtype: np.dtype[Any] | None = None  # what a floating-point result of `convert` is cast to
 
 
 def computes(origin: Origin) -> bool:

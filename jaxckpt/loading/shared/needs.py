@@ -13,8 +13,7 @@ from jaxckpt.loading.read import as_saved, box_in_origin
 from jaxckpt.loading.shared.routes import Need, Stored, cell_slices
 from jaxckpt.plan.boxes import Box, Shape, intersect, volume, whole
 from jaxckpt.sources.base import ANY_PROCESS, Source
-from jaxckpt.tree.match import Wanted
-from jaxckpt.tree.origins import Assembled, Computed, Origin, computes
+from jaxckpt.tree.origins import Assembled, Computed, Origin, Wanted, computes
 
 
 class Needs(NamedTuple):
