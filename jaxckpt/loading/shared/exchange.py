@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ from jaxckpt.runtime import memory
 from jaxckpt.runtime.host import usable_cores
 from jaxckpt.runtime.streaming import batched
 from jaxckpt.runtime.workers import Workers
-from jaxckpt.sources.base import Fill, Source
+from jaxckpt.sources.base import All, Fill, Later, Source
 from jaxckpt.storage.base import Bytes, Pending
 from jaxckpt.tree.origins import view_of
 
@@ -246,7 +246,7 @@ class SharedReader:
             if unshared:
                 direct.append(fill._replace(boxes=unshared))
         copies.sort(key=lambda copy: self._last_round[copy[0]], reverse=True)
-        return _Filling(self._reader.fill(direct), functools.partial(self._copy, copies))
+        return All([Later(functools.partial(self._copy, copies)), self._reader.fill(direct)])
 
     def reach(self, position: float) -> None:
         """Note that the leaves before `position` are loaded, and run their rounds, which others wait for."""
@@ -303,15 +303,6 @@ class SharedReader:
     def _region(self, number: int, buffer: Bytes) -> _Region:
         route, _, box, _, _ = self._pieces[number]
         return box, np.ndarray(box_shape(box), self._arrays[route.array].dtype, buffer)
-
-
-class _Filling(NamedTuple):
-    direct: Pending[None]
-    receive: Callable[[], None]
-
-    def result(self) -> None:
-        self.receive()
-        self.direct.result()
 
 
 @functools.lru_cache(maxsize=4096)

@@ -239,8 +239,8 @@ def _check_same_checkpoint(offers: Sequence[_Offer]) -> None:
 
 def _version(source: Source) -> bytes:
     """Differs between two saves to one path, as far as the format can tell them apart."""
-    if (manifest := getattr(source, "manifest", None)) is not None:
-        return _digest(manifest.attempt)
+    if source.manifest is not None:
+        return _digest(source.manifest.attempt)
     return _digest([(info.shape, info.dtype.name) for info in source.arrays])
 
 
