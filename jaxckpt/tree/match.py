@@ -358,7 +358,8 @@ class _Matcher:
     ) -> tuple[list[Difference], list[Difference]]:
         """The differences that fail the load, and those that `partial` allows."""
         if rest:
-            used = {identity(leaf) for saved in self.claimed.values() for leaf in saved.whole_leaves}
+            whole = [saved for saved in self.claimed.values() if not saved.derived or saved.derived.lossless]
+            used = {identity(leaf) for saved in whole for leaf in saved.leaves}
             used |= {saved.origin for saved in self.claimed.values()}
             rest = [saved for saved in rest if not _is_redundant(saved, used)]
         differences, allowed = list(self.mismatches), list[Difference]()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,11 +39,6 @@ class SavedLeaf(NamedTuple):
         node = self.leaves[0].node
         return node.array if isinstance(node, ArrayRef) else None
 
-    @property
-    def whole_leaves(self) -> tuple[Leaf, ...]:
-        """The stored leaves that it holds all of."""
-        return () if self.derived and not self.derived.lossless else self.leaves
-
     def info(self, arrays: Sequence[ArrayInfo]) -> ArrayInfo:
         return self.derived.info if self.derived else arrays[self.leaves[0].node.array]  # type: ignore[union-attr]
 
@@ -66,7 +62,9 @@ def renamed(
 ) -> dict[str, SavedLeaf]:
     if rename is None:
         return {leaf.path: SavedLeaf(leaf.path, (leaf,)) for leaf in stored}
-    move = rename if callable(rename) else _by_prefix(prefixes_of(rename), stored, where)
+    if prefixes := prefixes_of(rename):
+        check_prefixes(prefixes, [leaf.path for leaf in stored], "rename", "saved leaf", where)
+    move = rename if callable(rename) else functools.partial(by_prefix, prefixes)
     found: dict[str, list[tuple[Leaf, Part | None]]] = {}
     for leaf in stored:
         try:
@@ -152,18 +150,12 @@ def selected(
     return kept
 
 
-def _by_prefix(
-    prefixes: dict[str, str | None], stored: Sequence[Leaf], where: str
-) -> Callable[[str], str | None]:
-    check_prefixes(prefixes, [leaf.path for leaf in stored], "rename", "saved leaf", where)
-
-    def move(path: str) -> str | None:
-        if (old := enclosing(path, prefixes)) is None:
-            return path
-        new = prefixes[old]
-        return None if new is None else joined(new, below(path, old))
-
-    return move
+def by_prefix(prefixes: Mapping[str, str | None], path: str) -> str | None:
+    """Where `prefixes` send `path`, or None if they drop it."""
+    if (old := enclosing(path, prefixes)) is None:
+        return path
+    new = prefixes[old]
+    return None if new is None else joined(new, below(path, old))
 
 
 def _targets(returned: Any, path: str) -> Sequence[str | Part]:

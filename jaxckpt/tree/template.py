@@ -91,8 +91,8 @@ class SavedPaths:
     def _sorted(self) -> list[str]:
         return sorted(path + "/" for path in self._renamed)
 
-    def first_leaf(self, path: str) -> str | None:
-        prefix = path and path + "/"
+    def _first(self, prefix: str) -> str | None:
+        """The first leaf whose path, with a slash after it, starts with `prefix`."""
         i = bisect.bisect_left(self._sorted, prefix)
         return self._sorted[i][:-1] if i < len(self._sorted) and self._sorted[i].startswith(prefix) else None
 
@@ -100,11 +100,11 @@ class SavedPaths:
         return [below(leaf, path) for leaf in self._renamed if not path or leaf.startswith(path + "/")]
 
     def has_leaves(self, path: str) -> bool:
-        return self.first_leaf(path) is not None
+        return self._first(path and path + "/") is not None
 
     def by_other_processes(self, path: str) -> bool:
         """Whether it is a PerProcess that another number of processes saved."""
-        if (first := self.first_leaf(path)) is not None:
+        if (first := self._first(path and path + "/")) is not None:
             owner = self._renamed[first].leaves[0].process
             return owner is not None and owner[1] != self.processes
         node = self.nodes.get(path)
@@ -115,9 +115,8 @@ class SavedPaths:
 
     def is_grain(self, path: str) -> bool:
         """Whether it is the item in which Orbax keeps a Grain iterator."""
-        i = bisect.bisect_left(self._sorted, joined(path, "process_"))
-        first = self._sorted[i][:-1] if i < len(self._sorted) else ""
-        return bool(GRAIN_FILE.fullmatch(name := first.rpartition("/")[2])) and first == joined(path, name)
+        first = self._first(joined(path, "process_"))
+        return first is not None and bool(GRAIN_FILE.fullmatch(below(first, path)))
 
     def info(self, path: str) -> Mapping[str, Any]:
         return node.info if isinstance(node := self.nodes.get(path), Branch) else {}

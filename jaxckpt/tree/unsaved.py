@@ -15,7 +15,7 @@ from jaxckpt.tree.containers import Unsupported, is_abstract, is_array
 from jaxckpt.tree.fit import LeafMismatch, like_text
 from jaxckpt.tree.messages import Difference
 from jaxckpt.tree.static import Checksums
-from jaxckpt.tree.surgery import Rename, SavedLeaf, prefixes_of
+from jaxckpt.tree.surgery import Rename, SavedLeaf, by_prefix, prefixes_of
 from jaxckpt.tree.template import Flattened, Occurrence, SavedPaths, containers, flatten
 
 _FIX = (
@@ -80,9 +80,8 @@ def _moves(
 ) -> list[tuple[str, str]]:
     """The old and new paths of the holders. A function renames only leaves, so a holder follows its own."""
     if not callable(rename):
-        prefixes = {"": "", **prefixes_of(rename)}
-        found = [(old, enclosing(old, prefixes) or "") for old in saved]
-        return [(old, joined(new, below(old, at))) for old, at in found if (new := prefixes[at]) is not None]
+        prefixes = prefixes_of(rename)
+        return [(old, new) for old in saved if (new := by_prefix(prefixes, old)) is not None]
     moves: dict[tuple[str, str], None] = {}
     for new, leaf in offered.items():
         path: str | None = leaf.leaves[0].path
