@@ -13,6 +13,7 @@ import numpy as np
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.format.nodes import NOT_A_VALUE, ArrayRef, Branch, Node, Placeholder, Value, recorded
 from jaxckpt.format.paths import Leaf, below, enclosing, leaves, nodes_by_path
+from jaxckpt.reporting.text import counted
 from jaxckpt.tree import fit, static, unsaved
 from jaxckpt.tree.containers import Unsupported, is_abstract, is_array, split_pytree
 from jaxckpt.tree.describe import unsupported_leaf
@@ -116,19 +117,21 @@ def match(
     to_load, other_counts = matcher.own(to_load, flat.per_process, process)
 
     tied: dict[TemplateLeaf, list[Occurrence]] = {}
+    subtrees: dict[str, Occurrence] = {}  # the leaves that take all that is saved below them
     for at in occurrences:
-        outside = chosen is not None and not chosen.covers(at.path)
         if other_counts and enclosing(at.path, other_counts) is not None:
             continue
-        if _takes_subtree(at.leaf):
-            matcher.subtrees[at.path] = at.leaf, outside
-        elif not outside:
+        if at.leaf.value is ... or at.leaf.subtree is not None:
+            subtrees[at.path] = at
+        elif chosen is None or chosen.covers(at.path):
             tied.setdefault(at.leaf, []).append(at)
     for leaf, same in tied.items():
         matcher.fill(leaf, same, to_load)
     rest = [saved for path, saved in to_load.items() if path not in matcher.claimed]
-    if matcher.subtrees:
-        rest = matcher.fill_subtrees(rest, root, stored, prefixes_of(rename), chosen, plain, process)
+    if subtrees:
+        rest = matcher.fill_subtrees(
+            subtrees, rest, root, stored, prefixes_of(rename), chosen, plain, process
+        )
     differences, allowed = matcher.differences(rest, partial, rename is not None)
     if differences := differences or matcher.initialize(occurrences):
         agreed = matcher.claimed.keys() - {difference.path for difference in differences}
@@ -141,7 +144,7 @@ def match(
             "%s is loaded in part. Left out:" + "\n%s" * len(lines), where, *lines
         )
     # Reference cycles keep the matcher alive, and it must not keep `like`'s arrays in device memory.
-    wanted, matcher.wanted, matcher.unfilled, matcher.subtrees = matcher.wanted, [], [], {}
+    wanted, matcher.wanted, matcher.unfilled = matcher.wanted, [], []
     return Match(wanted, functools.partial(build, flat.root))
 
 
@@ -161,8 +164,6 @@ class _Matcher:
     never_saved: list[Difference]  # what the result would take from `like`, with other values
     wanted: list[Wanted] = dataclasses.field(default_factory=list)
     claimed: dict[str, SavedLeaf] = dataclasses.field(default_factory=dict)
-    # The leaves that take all that is saved below them, and whether `select` leaves each out.
-    subtrees: dict[str, tuple[TemplateLeaf, bool]] = dataclasses.field(default_factory=dict)
     mismatches: list[Difference] = dataclasses.field(default_factory=list)
     unfilled: list[Occurrence] = dataclasses.field(default_factory=list)
 
@@ -187,7 +188,7 @@ class _Matcher:
             "process's. Or put `...` in its place, to get that list."
         )
         for path, count in other_counts.items():
-            text = f"saved by {count} process{'es' * (count != 1)}, wanted by {process[1]}"
+            text = f"saved by {counted(count, 'process', 'processes')}, wanted by {process[1]}"
             self.mismatches.append(Difference(path, text, fix))
         return kept, other_counts
 
@@ -294,6 +295,7 @@ class _Matcher:
 
     def fill_subtrees(
         self,
+        subtrees: Mapping[str, Occurrence],
         to_load: Sequence[SavedLeaf],
         root: Node,
         stored: Sequence[Leaf],
@@ -303,10 +305,10 @@ class _Matcher:
         process: tuple[int, int],
     ) -> list[SavedLeaf]:
         """Give each `...` what is saved below it. Returns the leaves that are not below any `...`."""
-        groups: dict[str | None, list[SavedLeaf]] = {path: [] for path in (None, *self.subtrees)}
-        whole = list(self.subtrees) == [""]
+        groups: dict[str | None, list[SavedLeaf]] = {path: [] for path in (None, *subtrees)}
+        whole = list(subtrees) == [""]
         for saved in to_load:
-            groups["" if whole else enclosing(saved.path, self.subtrees)].append(saved)
+            groups["" if whole else enclosing(saved.path, subtrees)].append(saved)
         rest = groups.pop(None)
         taken = [saved for group in groups.values() for saved in group]
         self.claimed.update({saved.path: saved for saved in taken})
@@ -332,7 +334,8 @@ class _Matcher:
         tree = rearranged(root, stored, taken, number, prefixes, select, self.where)
         nodes = {"": tree} if whole else nodes_by_path(tree)
         ties: Ties = {}
-        for path, (leaf, outside) in self.subtrees.items():
+        for path, at in subtrees.items():
+            leaf, outside = at.leaf, select is not None and not select.covers(path)
             group, node, is_object = groups[path], nodes.get(path), leaf.value is not ...
             if group and (node is None or (not whole and len(leaves(node)) != len(group))):
                 # The path ends within a key, as in a flat dict.
@@ -344,7 +347,7 @@ class _Matcher:
             if node is None:
                 leaf.subtree = None
                 if not outside:
-                    self.unfilled.append(Occurrence(path, (), leaf, None, None))
+                    self.unfilled.append(at)
             elif is_object and not (isinstance(node, Branch) and node.kind == "registered"):
                 text = f"a {type(leaf.value).__name__} is loaded whole or not at all"
                 self.mismatches.append(Difference(path, text))
@@ -395,10 +398,6 @@ class _Matcher:
                     differences.append(Difference(at.path, *error.args))
         self.initial.release()
         return differences
-
-
-def _takes_subtree(leaf: TemplateLeaf) -> bool:
-    return leaf.value is ... or leaf.subtree is not None
 
 
 def _same_source(a: SavedLeaf, b: SavedLeaf) -> bool:
