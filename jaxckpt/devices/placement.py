@@ -280,8 +280,8 @@ class _HostStruct(jax.ShapeDtypeStruct):
 def struct_of(info: ArrayInfo) -> Any:
     """A `ShapeDtypeStruct` with no sharding, which in `like` loads the saved array."""
     if info.key_impl:
-        key = jax.eval_shape(lambda: jax.random.key(0, impl=info.key_impl))
-        info = info._replace(shape=info.shape[:-1], dtype=key.dtype)
+        dtype: Any = jax.random.key_dtype(info.key_impl)
+        info = info._replace(shape=info.leaf_shape, dtype=dtype)
     struct: Any = jax.ShapeDtypeStruct if info.kind == "jax" or _jax_holds(info.dtype) else _HostStruct
     return struct(info.shape, info.dtype, weak_type=info.weak)
 

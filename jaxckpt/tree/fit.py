@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import cmath
+import contextlib
 import enum
-import functools
 import pathlib
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -288,15 +289,7 @@ def _check_key(info: ArrayInfo, dtype: Any, text: str) -> None:
     if isinstance(dtype, np.dtype):
         fix = "A typed key was saved: put `jax.random.key(0)` in `like`, in place of `jax.random.PRNGKey(0)`."
         raise LeafMismatch(text, fix if dtype == np.uint32 else "")
-    if _key_dtype(info.key_impl) != dtype:
-        raise LeafMismatch(text, f"Make the key in `like` with `jax.random.key(0, impl={info.key_impl!r})`.")
-
-
-@functools.lru_cache(maxsize=16)
-def _key_dtype(impl: str) -> Any:
-    import jax
-
-    try:
-        return jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype
-    except ValueError:
-        return None
+    with contextlib.suppress(ValueError):  # this JAX does not know the saved kind
+        if sys.modules["jax"].random.key_dtype(info.key_impl) == dtype:
+            return
+    raise LeafMismatch(text, f"Make the key in `like` with `jax.random.key(0, impl={info.key_impl!r})`.")
