@@ -87,7 +87,7 @@ def match(
     chosen = None if select is None else selection(select, "select")
     stored = leaves(root)
     offered = renamed(stored, arrays, rename, where)
-    index = SavedPaths(root, offered, process[1], resuming)
+    index = SavedPaths(root, offered, process, resuming)
     flat = flatten(... if like is None else like, "`like`", process[0], index)
     occurrences = flat.occurrences if like is None else named(flat.occurrences, stored)
     paths = [at.path for at in occurrences]
@@ -100,7 +100,7 @@ def match(
         where,
         arrays,
         index,
-        _targets(to, process[0], index, stored, [*offered, *paths], where),
+        _targets(to, index, stored, [*offered, *paths], where),
         transforms_of(
             transform,
             [path for path, saved in to_load.items() if transform and saved.origin is not None],
@@ -111,10 +111,10 @@ def match(
         dtype,
         equal,
         search,
-        init and unsaved.Initial(init, process[0], index),
+        init and unsaved.Initial(init, index),
         [difference for difference in changed if chosen is None or chosen.covers(difference.path)],
     )
-    to_load, other_counts = matcher.own(to_load, flat.per_process, process)
+    to_load, other_counts = matcher.own(to_load, flat.per_process)
 
     tied: dict[TemplateLeaf, list[Occurrence]] = {}
     subtrees: dict[str, Occurrence] = {}  # the leaves that take all that is saved below them
@@ -129,9 +129,7 @@ def match(
         matcher.fill(leaf, same, to_load)
     rest = [saved for path, saved in to_load.items() if path not in matcher.claimed]
     if subtrees:
-        rest = matcher.fill_subtrees(
-            subtrees, rest, root, stored, prefixes_of(rename), chosen, plain, process
-        )
+        rest = matcher.fill_subtrees(subtrees, rest, stored, prefixes_of(rename), chosen, plain)
     differences, allowed = matcher.differences(rest, partial, rename is not None)
     if differences := differences or matcher.initialize(occurrences):
         agreed = matcher.claimed.keys() - {difference.path for difference in differences}
@@ -168,7 +166,7 @@ class _Matcher:
     unfilled: list[Occurrence] = dataclasses.field(default_factory=list)
 
     def own(
-        self, to_load: dict[str, SavedLeaf], per_process: Sequence[str], process: tuple[int, int]
+        self, to_load: dict[str, SavedLeaf], per_process: Sequence[str]
     ) -> tuple[dict[str, SavedLeaf], dict[str, int]]:
         """Drop other processes' leaves under each PerProcess of `like`.
 
@@ -176,6 +174,7 @@ class _Matcher:
         """
         if not per_process:
             return to_load, {}
+        process = self.index.process
         marked, kept, other_counts = dict.fromkeys(per_process), {}, {}
         for path, saved in to_load.items():
             owner, prefix = saved.leaves[0].process, enclosing(path, marked)
@@ -297,12 +296,10 @@ class _Matcher:
         self,
         subtrees: Mapping[str, Occurrence],
         to_load: Sequence[SavedLeaf],
-        root: Node,
         stored: Sequence[Leaf],
         prefixes: Mapping[str, str | None],
         select: Selection | None,
         plain: bool,
-        process: tuple[int, int],
     ) -> list[SavedLeaf]:
         """Give each `...` what is saved below it. Returns the leaves that are not below any `...`."""
         groups: dict[str | None, list[SavedLeaf]] = {path: [] for path in (None, *subtrees)}
@@ -331,7 +328,7 @@ class _Matcher:
                 self.mismatches.append(Difference(numbered[array][0].path, *error.args))
                 return 0
 
-        tree = rearranged(root, stored, taken, number, prefixes, select, self.where)
+        tree = rearranged(self.index.root, stored, taken, number, prefixes, select, self.where)
         nodes = {"": tree} if whole else nodes_by_path(tree)
         ties: Ties = {}
         for path, at in subtrees.items():
@@ -352,7 +349,7 @@ class _Matcher:
                 text = f"a {type(leaf.value).__name__} is loaded whole or not at all"
                 self.mismatches.append(Difference(path, text))
             else:
-                leaf.subtree = from_saved(node, want, plain and not is_object, process, ties)
+                leaf.subtree = from_saved(node, want, plain and not is_object, self.index.process, ties)
                 leaf.value = None
         return rest
 
@@ -418,12 +415,12 @@ def _is_redundant(saved: SavedLeaf, used: set[object]) -> bool:
 
 
 def _targets(
-    to: Any, process: int, index: SavedPaths, stored: Sequence[Leaf], paths: Sequence[str], where: str
+    to: Any, index: SavedPaths, stored: Sequence[Leaf], paths: Sequence[str], where: str
 ) -> dict[str, Any]:
     """`to`, by path prefix. A module is callable too, but it is a tree."""
     if callable(to) and split_pytree(to) is None:
         return {"": to}
-    flat = flatten(to, "`to`", process, index)
+    flat = flatten(to, "`to`", index.process[0], index)
     if isinstance(flat.root, TemplateLeaf):
         return {} if flat.root.value is None else {"": flat.root.value}
     targets = {at.path: at.leaf.value for at in named(flat.occurrences, stored)}

@@ -174,7 +174,7 @@ def _tracer_advice(like: Flattened, surplus: Sequence[str]) -> list[str]:
     traced = {
         joined(path, name)
         for path, node in containers(like.root, "", set())
-        if isinstance(module := like.originals.get(node), nnx.Pytree)
+        if node in like.originals and isinstance(module := like.originals[node][0], nnx.Pytree)
         for name, value in vars(module).items()
         if isinstance(value, sys.modules["jax"].core.Tracer)
     }

@@ -52,7 +52,6 @@ class Template:
     info: dict[str, Any] | None = None
     empty: Callable[[], Any] | None = None
     change: Callable[[Any], list[Change]] | None = None  # from its child's value to what a Stateful is set to
-    static: Sequence[tuple[Any, Any]] | None = None  # None if its type leaves nothing out
 
 
 class Occurrence(NamedTuple):
@@ -65,11 +64,15 @@ class Occurrence(NamedTuple):
     box: str | None  # the path of the box or variable that it is in
 
 
+# The modules, variables and other objects themselves, each with the static pairs of its `Container`.
+Originals = dict[Template, tuple[Any, Sequence[tuple[Any, Any]]]]
+
+
 class Flattened(NamedTuple):
     root: Template | TemplateLeaf
     occurrences: list[Occurrence]
     per_process: list[str]  # the path of each PerProcess
-    originals: dict[Template, Any]  # the modules, variables and other objects themselves
+    originals: Originals
 
 
 Ties = dict[int, tuple[Node, Template]]
@@ -78,14 +81,15 @@ Ties = dict[int, tuple[Node, Template]]
 class SavedPaths:
     """What is saved at a path. Most loads never ask, so it is indexed on first use."""
 
-    def __init__(self, root: Node, renamed: Mapping[str, Any], processes: int, resuming: bool) -> None:
-        """`renamed` has the SavedLeaf at each path."""
-        self._root, self._renamed, self.processes = root, renamed, processes  # processes that are loading
-        self.resuming = resuming
+    def __init__(
+        self, root: Node, renamed: Mapping[str, Any], process: tuple[int, int], resuming: bool
+    ) -> None:
+        """`renamed` has the SavedLeaf at each path. `process` is the one that loads, and of how many."""
+        self.root, self._renamed, self.process, self.resuming = root, renamed, process, resuming
 
     @functools.cached_property
     def nodes(self) -> dict[str, Node]:
-        return nodes_by_path(self._root)
+        return nodes_by_path(self.root)
 
     @functools.cached_property
     def _sorted(self) -> list[str]:
@@ -106,9 +110,9 @@ class SavedPaths:
         """Whether it is a PerProcess that another number of processes saved."""
         if (first := self._first(path and path + "/")) is not None:
             owner = self._renamed[first].leaves[0].process
-            return owner is not None and owner[1] != self.processes
+            return owner is not None and owner[1] != self.process[1]
         node = self.nodes.get(path)
-        return isinstance(node, Branch) and node.kind == "per_process" and len(node.keys) != self.processes
+        return isinstance(node, Branch) and node.kind == "per_process" and len(node.keys) != self.process[1]
 
     def has(self, path: str) -> bool:
         return self.has_leaves(path) or path in self.nodes
@@ -147,7 +151,7 @@ class _Walk(NamedTuple):
     process: int
     saved: SavedPaths | None
     shared: dict[int, Template]
-    originals: dict[Template, Any]  # also keeps each alive, so that no other object takes its id
+    originals: Originals  # also keeps each alive, so that no other object takes its id
 
     def template(self, x: Any, texts: tuple[str, ...], depth: int) -> Template | TemplateLeaf:
         if id(x) in self.shared:
@@ -171,9 +175,9 @@ class _Walk(NamedTuple):
             raise Unsupported(problem, "Flatten it.").at(texts[:5], self.name)
         made = Template(container.rebuild, [], kind, keys, key_texts, container.info, container.empty)
         if container.shared:
-            self.shared[id(x)], self.originals[made] = made, x
+            self.shared[id(x)] = made
         if container.static or container.shared or kind == "object":
-            made.static, self.originals[made] = container.static, x
+            self.originals[made] = x, container.static
         paths = [(*texts, text) for text in key_texts] or [texts]
         made.children += [self.template(c, path, depth + 1) for c, path in zip(container.children, paths)]
         if kind == "registered" and self.saved and container.info:
@@ -187,7 +191,7 @@ class _Walk(NamedTuple):
         wrapper = x.value if type(x) is PerProcess else x
         if type(wrapper) is not Stateful or (saved := self.saved) is None:
             return None
-        path, obj, process = "/".join(texts), wrapper.obj, (self.process, saved.processes)
+        path, obj, process = "/".join(texts), wrapper.obj, saved.process
         if saved.is_grain(path):  # whose files are per process already
             reshard = getattr(x, "reshard", None)
             return Template(
@@ -269,7 +273,7 @@ def containers(
             yield from containers(child, joined(path, text), seen)
 
 
-def _listed(root: Template | TemplateLeaf, originals: dict[Template, Any]) -> Flattened:
+def _listed(root: Template | TemplateLeaf, originals: Originals) -> Flattened:
     flat = Flattened(root, [], [], originals)
     _list(root, "", (), None, None, flat, set())
     return flat

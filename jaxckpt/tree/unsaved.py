@@ -51,14 +51,14 @@ def changed(
     if not (saved := dict(holders(root))):
         return []
     functions = {at.path: at.leaf.value for at in like.occurrences if static.placeholder(at.leaf.value)}
-    objects = {path: node for path, node in containers(like.root, "", set()) if node.static is not None}
+    objects = {path: node for path, node in containers(like.root, "", set()) if node in like.originals}
     differences = []
     for old, path in _moves(saved, offered, rename):
         try:
             if path in functions:
                 found = search.in_function(functions[path])
             elif (node := objects.get(path)) is not None:
-                found = search.in_static(like.originals[node], node.static or ())
+                found = search.in_static(*like.originals[node])
             else:  # a dict or a `State` has no place for it, and so no other value
                 continue
         except Unsupported as error:
@@ -96,12 +96,12 @@ def _moves(
 class Initial:
     """The leaves of `init()`, which is called when the first one is needed."""
 
-    def __init__(self, init: Callable[[], Any], process: int, saved: SavedPaths) -> None:
-        self._init, self._process, self._saved = init, process, saved
+    def __init__(self, init: Callable[[], Any], saved: SavedPaths) -> None:
+        self._init, self._saved = init, saved
 
     @functools.cached_property
     def _leaves(self) -> dict[str, Any]:
-        flat = flatten(self._init(), "the result of `init`", self._process, self._saved)
+        flat = flatten(self._init(), "the result of `init`", self._saved.process[0], self._saved)
         return {at.path: at.leaf.value for at in flat.occurrences}
 
     def release(self) -> None:
