@@ -13,9 +13,8 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxckpt.devices import hardware
-from jaxckpt.devices.hardware import Device
+from jaxckpt.devices.hardware import Device, axes_of, partition_of
 from jaxckpt.devices.meshes import Loads, Seats, apply_rules, fit_partition, names_in, resize, seat
-from jaxckpt.devices.shardings import axes_of, partition_of
 from jaxckpt.errors import MismatchError
 from jaxckpt.format.arrays import ArrayInfo, MeshSpec, Spec
 from jaxckpt.format.dtypes import is_numeric

@@ -13,10 +13,9 @@ import jax
 import numpy as np
 
 from jaxckpt.devices import hardware, transfers
-from jaxckpt.devices.hardware import Device
+from jaxckpt.devices.hardware import Device, shards_of
 from jaxckpt.devices.jax_internals import borrow, host_value, shard_arrays
 from jaxckpt.devices.pinned import Ring, expect, host_copy, row_major
-from jaxckpt.devices.shardings import shards_of
 from jaxckpt.devices.transfers import Values
 from jaxckpt.format.arrays import Shape
 from jaxckpt.runtime.streaming import Budget

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxckpt.devices import hardware, transfers
-from jaxckpt.devices.hardware import Device
+from jaxckpt.devices.hardware import Device, shards_of
 from jaxckpt.devices.placement import Target
-from jaxckpt.devices.shardings import shards_of
 from jaxckpt.format.arrays import ArrayInfo
 from jaxckpt.loading.read import as_saved, batch_bytes, buffered_bytes
 from jaxckpt.plan.boxes import Box, Shape, box_shape, intersect, slabs, tiles, volume, whole

@@ -17,10 +17,9 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxckpt.devices import hardware, transfers
-from jaxckpt.devices.hardware import Device
+from jaxckpt.devices.hardware import Device, shards_of
 from jaxckpt.devices.jax_internals import assemble, shard_arrays
 from jaxckpt.devices.pinned import Ring, expect
-from jaxckpt.devices.shardings import shards_of
 from jaxckpt.devices.shards import reader_for
 from jaxckpt.errors import MismatchError, UnsupportedTypeError
 from jaxckpt.loading.plan import Destination, Item, LoadPlan, Slab, aligned

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
 
-from jaxckpt.devices.shardings import shards_of
+from jaxckpt.devices.hardware import shards_of
 from jaxckpt.devices.shards import reader_for
 
 SHARDING = jax.NamedSharding(jax.make_mesh((4, 2), ("a", "b")), jax.P("a", "b"))

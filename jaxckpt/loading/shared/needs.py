@@ -7,8 +7,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxckpt.devices.hardware import shards_of
 from jaxckpt.devices.placement import Target
-from jaxckpt.devices.shardings import shards_of
 from jaxckpt.loading.read import as_saved, box_in_origin
 from jaxckpt.loading.shared.routes import Need, Stored, cell_slices
 from jaxckpt.plan.boxes import Box, Shape, intersect, volume, whole
