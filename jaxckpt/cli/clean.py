@@ -12,8 +12,7 @@ from jaxckpt.errors import CheckpointNotFoundError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.manager import changes
 from jaxckpt.options import Options
-from jaxckpt.reporting.tables import Table
-from jaxckpt.reporting.text import counted, size_text
+from jaxckpt.reporting.text import Table, counted, size_text
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store

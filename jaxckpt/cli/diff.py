@@ -31,8 +31,7 @@ from jaxckpt.options import Options
 from jaxckpt.plan.boxes import slabs, volume, whole
 from jaxckpt.reporting.events import Operation
 from jaxckpt.reporting.progress import progress_bar
-from jaxckpt.reporting.tables import Table
-from jaxckpt.reporting.text import counted
+from jaxckpt.reporting.text import Table, counted
 from jaxckpt.runtime import memory
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.detect import read_current

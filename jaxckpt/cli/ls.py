@@ -17,8 +17,7 @@ from jaxckpt.inspecting.listing import Checkpoint, LeafInfo
 from jaxckpt.manager import overview
 from jaxckpt.manager.directory import Step, steps_if_run
 from jaxckpt.options import Options
-from jaxckpt.reporting.tables import Table
-from jaxckpt.reporting.text import counted, size_text
+from jaxckpt.reporting.text import Table, counted, size_text
 from jaxckpt.sources.detect import locate
 from jaxckpt.sources.hub import HubPath
 from jaxckpt.storage.base import Store

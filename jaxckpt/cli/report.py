@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt.errors import CheckpointError
-from jaxckpt.reporting.tables import Table, as_lines
-from jaxckpt.reporting.text import printable
+from jaxckpt.reporting.text import Table, as_lines, printable
 
 _MOST_DRAWN = 1000  # rows; rich takes about a millisecond for each
 _WRAPPED = {"type": "cyan", "spec": "green", "axes": "magenta", "problem": "red", "state": ""}

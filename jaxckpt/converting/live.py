@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt.devices.hardware import shards_of
 from jaxckpt.devices.jax_internals import shard_arrays
 from jaxckpt.devices.pinned import Ring
-from jaxckpt.devices.shardings import shards_of
 from jaxckpt.devices.shards import SMALL, NumPyShards, reader_for
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format.arrays import ArrayInfo, MeshSpec

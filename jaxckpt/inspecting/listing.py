@@ -17,8 +17,17 @@ from jaxckpt.format.arrays import Partition
 from jaxckpt.format.dtypes import EXTENDED, dtype_named
 from jaxckpt.format.nodes import EnumMember, Placeholder
 from jaxckpt.format.paths import key_text
-from jaxckpt.reporting.tables import Table, as_html, as_lines
-from jaxckpt.reporting.text import array_text, counted, printable, shortened, size_text, some
+from jaxckpt.reporting.text import (
+    Table,
+    array_text,
+    as_html,
+    as_lines,
+    counted,
+    printable,
+    shortened,
+    size_text,
+    some,
+)
 
 HEADINGS = ("leaf", "type", "spec", "axes", "count", "size")
 NUMERIC = ("count", "size")

@@ -11,8 +11,7 @@ from jaxckpt.errors import CheckpointError, CheckpointNotFoundError, CorruptChec
 from jaxckpt.format.manifest import TooNewError
 from jaxckpt.manager.directory import Step, all_steps, read_metrics
 from jaxckpt.options import Options
-from jaxckpt.reporting.tables import Table, as_html
-from jaxckpt.reporting.text import counted, size_text, some
+from jaxckpt.reporting.text import Table, as_html, counted, size_text, some
 from jaxckpt.runtime.workers import concurrently
 from jaxckpt.sources.base import Source
 from jaxckpt.sources.detect import read_store

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxckpt.devices.hardware import logical_spec, shards_of
 from jaxckpt.devices.pinned import Ring
-from jaxckpt.devices.shardings import logical_spec, shards_of
 from jaxckpt.devices.shards import NumPyShards, Reader, reader_for
 from jaxckpt.errors import UnsupportedTypeError
 from jaxckpt.format.arrays import ArrayInfo, MeshSpec

@@ -1,3 +1,0 @@
-from jaxckpt.reporting.text import Table as Table
-from jaxckpt.reporting.text import as_html as as_html
-from jaxckpt.reporting.text import as_lines as as_lines
