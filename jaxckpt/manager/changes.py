@@ -290,7 +290,9 @@ def _whole_step(store: Store, number: int, options: Options) -> Step:
     manifest = commit.current(store.child(step.name)) if step.format == "jaxckpt" else None
     if manifest and manifest.slim:
         raise slim_error(store.child(step.name))
-    if manifest and not commit.is_whole(store.child(step.name)):
+    if step.format == "jaxckpt" and not commit.is_whole(store.child(step.name)):
+        if directory.find(store, number) != step:  # it was deleted or slimmed meanwhile
+            return _whole_step(store, number, options)
         raise CorruptCheckpointError(
             f"Step {number} in {store.url} has lost some of its files.",
             remedy="Take another step. `jaxckpt verify` lists the damage.",

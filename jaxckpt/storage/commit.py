@@ -73,12 +73,12 @@ def check_claim(store: Store, attempt: str) -> None:
 
 def explained(store: Store, attempt: str, error: BaseException) -> BaseException:
     """The error to raise for `error`. If a folder of the attempt went missing, another writer removed it."""
-    if isinstance(error, StorageError) and error.errno in (errno.ENOENT, errno.ESTALE) and store.renames:
-        # Not if nothing can be made at the path, or if the file is one that was being copied.
-        unmade = error.file == store.where(layout.staged_manifest(attempt)) and not store.is_folder("")
-        if attempt and (error.file or "").startswith(store.url) and not unmade:
-            return _removed(store)
-    return error
+    if not (
+        isinstance(error, StorageError) and error.errno in (errno.ENOENT, errno.ESTALE) and store.renames
+    ):
+        return error
+    # Not if the checkpoint's own folder cannot be made, or if the file is one that was being copied.
+    return _removed(store) if attempt and f"{error.file}{os.sep}".startswith(store.url + os.sep) else error
 
 
 def commit(

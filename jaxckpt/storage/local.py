@@ -148,14 +148,12 @@ class LocalStore:
 
     def put(self, key: str, data: bytes, *, staging: str | None = None) -> None:
         path, staged = self.where(key), self.where(staging or key)
-        with failing(staged, "write"):
-            try:
-                _write_new(staged, data)
-            except (
-                FileNotFoundError,
-                FileExistsError,
-            ):  # another writer removed the folder while it was empty
-                _write_new(staged, data)
+        try:
+            _write_new(staged, data)
+        except StorageError as error:
+            if error.errno not in (errno.ENOENT, errno.EEXIST):
+                raise
+            _write_new(staged, data)  # another writer removed the folder while it was empty
         if staging:
             try:
                 os.replace(staged, path)
@@ -167,16 +165,19 @@ class LocalStore:
                 raise failure(self.url, "save to", cause, remedy, error.errno) from error
 
     def duplicate(self, pairs: Sequence[tuple[str, str]], progress: Callable[[], None]) -> Sequence[bool]:
-        def link(path: str, new_path: str) -> bool:
+        def link(key: str, new_key: str) -> bool:
+            path, new_path = self.where(key), self.where(new_key)
             progress()
             with contextlib.suppress(OSError), open(path, "rb") as file:
                 sync_file(file.fileno())  # its writer may have been killed just before that
                 os.makedirs(os.path.dirname(new_path), exist_ok=True)
                 os.link(os.path.realpath(path), new_path)
                 return True
+            # NFS can lose the reply to a link that it made, and writing there would change the original.
+            self.delete([new_key])
             return False
 
-        return [link(self.where(key), self.where(new_key)) for key, new_key in pairs]
+        return [link(*pair) for pair in pairs]
 
     def withdraw(self, key: str, *, staging: str, ready: Callable[[], bool]) -> bool:
         path, staged = self.where(key), self.where(staging)
@@ -229,9 +230,8 @@ class LocalStore:
         folder = os.path.dirname(path)
         new = [name for name in {folder, os.path.dirname(staged)} if not os.path.isdir(name)]
         try:
-            with failing(staged, "write"):
-                for name in new:
-                    os.makedirs(name, exist_ok=True)
+            for name in new:
+                _make_folder(name)
             _write_synced(staged, parts)
             if new:
                 _sync_ancestors(folder)
@@ -293,9 +293,18 @@ def sync_file(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def _make_folder(path: str) -> None:
+    """A failure's `file` is the folder in which the next could not be made."""
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        above = os.path.dirname(error.filename or path)
+        raise storage_error(error, above, f"create {os.path.relpath(path, above)} in") from error
+
+
 def _write_new(path: str, data: bytes) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with contextlib.suppress(FileExistsError), open(path, "xb") as file:
+    _make_folder(os.path.dirname(path))
+    with failing(path, "write"), contextlib.suppress(FileExistsError), open(path, "xb") as file:
         file.write(data)
 
 

@@ -325,7 +325,7 @@ def test_a_name_that_promises_another_format_is_refused(cli):
         ("convert c c", 5, "already exists"),
         ("convert c d --select nothing", 5, "matches no saved leaf"),
         ("convert c d.safetensors", 5, 'with --dtype, leave the others out with --select "!path"'),
-        ("convert c notes/d", 6, "Could not write"),
+        ("convert c notes/d", 6, "Could not create d/"),
     ],
 )
 def test_an_error_is_one_line_with_its_exit_code(cli, command, code, words):

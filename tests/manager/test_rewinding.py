@@ -199,6 +199,18 @@ def test_a_long_run_with_a_mask_resumes_without_reading_every_manifest(in_memory
     assert read.count(layout.MANIFEST) < 20
 
 
+def test_a_step_that_is_deleted_while_it_is_checked_is_not_called_damaged(tmp_path):
+    manager, deleted = fill(tmp_path, LOSSES), []
+
+    def delete(store, key):
+        if key.startswith("data-") and not deleted:
+            deleted.append(shutil.rmtree(tmp_path / "30"))
+
+    with intercepted("list", delete), pytest.raises(CheckpointNotFoundError, match="no step 30"):
+        manager.rewind(30)
+    assert manager.latest_step() == 50
+
+
 def test_migrate_can_stay_in_the_script(tmp_path, caplog):
     params = {"w": jnp.ones(3)}
 

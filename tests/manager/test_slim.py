@@ -1,5 +1,9 @@
 """`slim=`: old steps keep only some leaves."""
 
+import errno
+import os
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -149,3 +153,19 @@ def test_slimming_follows_uploads_and_leaves_a_reader_a_whole_answer(tmp_path):
     assert slim_steps(manager) == [1] and jax.tree.all(
         jax.tree.map(np.array_equal, loaded["params"], state(1)["params"])
     )
+
+
+def test_a_link_that_is_made_but_reported_as_failed_is_never_written_through(tmp_path, engine, monkeypatch):
+    options, link = Options(pack_below=2**12, engine=engine), os.link
+
+    def lose_the_reply(source, new):
+        link(source, new)
+        if "/arrays/" in new:
+            raise OSError(errno.EIO, "")
+
+    train(tmp_path / "run", [1], options)
+    shutil.copytree(tmp_path / "run/1", tmp_path / "same files", copy_function=link)
+    monkeypatch.setattr(os, "link", lose_the_reply)
+    assert slim_steps(train(tmp_path / "run", [2], options)) == [1]
+    assert all(file.stat().st_nlink == 1 for file in (tmp_path / "same files").rglob("c.*"))
+    jaxckpt.verify(tmp_path / "run")

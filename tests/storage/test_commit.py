@@ -1,11 +1,14 @@
 import errno
+import itertools
 import os
+import shutil
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import jaxckpt
 from jaxckpt.errors import CheckpointExistsError, StorageError
 from jaxckpt.format import layout
 from jaxckpt.format.chunks import table_of
@@ -299,3 +302,23 @@ def test_racing_updates_lose_nothing(backend, request):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda name: update(store, "set", lambda old: bytes({*(old or b""), *name})), names))
     assert (sorted(store.read("set")), files_of(store)) == (list(range(12)), ["set"])
+
+
+@pytest.mark.parametrize("nth", [1, 2], ids=["claim", "manifest"])
+def test_a_save_whose_whole_folder_is_removed_blames_another_writer(tmp_path, monkeypatch, nth):
+    calls, unlink = itertools.count(1), os.unlink
+
+    def remove_first(path, **more):
+        if str(path).endswith("manifest.tmp") and next(calls) == nth:
+            shutil.rmtree(tmp_path / "c")
+        unlink(path, **more)
+
+    monkeypatch.setattr(os, "unlink", remove_first)
+    with pytest.raises(OtherWriterError):
+        jaxckpt.save(tmp_path / "c", {"step": 1})
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="needs a folder in which nothing can be made")
+def test_a_folder_that_cannot_be_made_is_not_blamed_on_another_writer():
+    with pytest.raises(StorageError, match=r"Could not create runs/c/.* in /proc"):
+        jaxckpt.save("/proc/runs/c", {"step": 1})
