@@ -200,15 +200,15 @@ def delete_by_hand(store: Store, step: Step) -> None:
     if doomed or directory.look(store, step.number).step:
         undo()
         if doomed:
-            raise _being_deleted(store, doomed[0], f"step {step.number} would be the last, and was kept")
+            effect = f"step {step.number} would be the last, and was kept"
+            raise _busy(store, doomed[0], "deleting", UNFINISHED, effect)
         raise commit.other_writer(folder, "got in the way of this deletion, so the step was kept")
 
 
-def _being_deleted(store: Store, step: Step, effect: str) -> commit.OtherWriterError:
-    sign = store.child(step.name).where(UNFINISHED)
+def _busy(store: Store, step: Step, doing: str, sign: str, effect: str) -> commit.OtherWriterError:
     return commit.OtherWriterError(
-        f"Another writer is deleting step {step.number} of {store.url}, so {effect}.",
-        remedy=f"Try again. If no other job is running, first remove {sign}.",
+        f"Another writer is {doing} step {step.number} of {store.url}, so {effect}.",
+        remedy=f"Try again. If no other job is running, first remove {store.child(step.name).where(sign)}.",
     )
 
 
@@ -238,20 +238,25 @@ def rewind(store: Store, number: int, options: Options, progress: Progress = Non
     # Retention marks a step and then reads the record, so it or this sees the other.
     try:
         if step.ours:
-            found = directory.look(store, number)
-            if (
-                found.leftovers.marked
-                and not store.renames
-                and store.read(f"{number}/{UNFINISHED}") == _DELETING
-            ):
-                raise _being_deleted(store, step, "the run cannot go back to it")
-            tidy(store, found, progress)  # which stops a deletion, and a slimming
+            _stop_retention(store, step, progress)
         if _whole_step(store, number, options).origin != step.origin:
             raise commit.other_writer(store, f"replaced step {number} just now")
     except (CheckpointNotFoundError, CorruptCheckpointError, commit.OtherWriterError):
         record.update(store, lambda now: dataclasses.replace(now, aside=before.aside, rewinds=before.rewinds))
         raise
     return later
+
+
+def _stop_retention(store: Store, step: Step, progress: Progress) -> None:
+    """Stop a deletion or slimming of the step. On a bucket its last request may have left, so this raises."""
+    folder, found = store.child(step.name), directory.look(store, step.number)
+    effect = "the run cannot go back to it"
+    if found.leftovers.marked and not store.renames and folder.read(UNFINISHED) == _DELETING:
+        raise _busy(store, step, "deleting", UNFINISHED, effect)
+    tidy(store, found, progress)
+    for attempt in found.leftovers.attempts:
+        if layout.same_origin(step.attempt, attempt) and commit.may_commit(folder, attempt):
+            raise _busy(store, step, "slimming", layout.staged_manifest(attempt), effect)
 
 
 def set_aside_after(

@@ -12,7 +12,7 @@ import jaxckpt
 from jaxckpt import CheckpointManager, CorruptCheckpointError, MismatchError, Options, PerProcess
 from jaxckpt.format import layout
 from jaxckpt.storage.local import LocalStore
-from tests.manager.runs import entries, snapshot
+from tests.manager.runs import PATIENCE, entries, snapshot
 from tests.rig import mesh_of, on, recorded_reads
 from tests.strategies import assert_same
 
@@ -169,3 +169,17 @@ def test_a_link_that_is_made_but_reported_as_failed_is_never_written_through(tmp
     assert slim_steps(train(tmp_path / "run", [2], options)) == [1]
     assert all(file.stat().st_nlink == 1 for file in (tmp_path / "same files").rglob("c.*"))
     jaxckpt.verify(tmp_path / "run")
+
+
+def test_a_run_does_not_go_back_to_a_step_whose_slim_manifest_is_on_its_way(s3):
+    train(s3.url, [1])
+    held = s3.proxy.inject("hold", methods=("PUT",), path="/1/manifest.msgpack", times=1)
+    with CheckpointManager(s3.url, slim="params", options=OPTIONS) as manager:
+        manager.save(2, state(2))
+        try:
+            assert held.fired.wait(PATIENCE)
+            with pytest.raises(jaxckpt.CoordinationError, match="Another writer is slimming step 1"):
+                CheckpointManager(s3.url).rewind(1)
+        finally:
+            s3.proxy.release()
+    assert slim_steps(manager) == [1] and manager.resume(None)[1] == 2
