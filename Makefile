@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard native/*)
+# One more than the cores, since many tests wait for a disk, a server or a timeout.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(os.cpu_count() + 1)')
 # The tests start hundreds of interpreters, which would each compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -16,7 +18,7 @@ demo: $(VENV)/installed-examples
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # It uses the JAX that $(PYTHON) has, which must be a CUDA build, and needs pytest, hypothesis and flashbax there.
 test-gpu:
@@ -53,7 +55,7 @@ lint: $(VENV)/installed-test $(VENV)/installed-lint
 	$(BIN)/lint-imports
 
 soak: $(VENV)/installed-test
-	JAXCKPT_SOAK=1 $(BIN)/python -m pytest tests/reliability tests/sources tests/native $(ARGS)
+	JAXCKPT_SOAK=1 $(BIN)/python -m pytest -n auto --dist worksteal tests/reliability tests/sources tests/native $(ARGS)
 
 bench: $(VENV)/installed-test peers
 	$(BIN)/python -m bench $(ARGS)
