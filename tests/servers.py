@@ -27,7 +27,6 @@ from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pytest
-import trustme
 
 from jaxckpt.options import Options
 from jaxckpt.storage.locate import open_store
@@ -273,6 +272,8 @@ class Remote:
 
 def certificate(folder):
     """A TLS context for a server on loopback, and the file of the new authority that vouches for it."""
+    import trustme  # not at the top, since the GPU tests do without it
+
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert(HOST).configure_cert(context)
     authority.cert_pem.write_to_path(folder / "authority.pem")
