@@ -114,7 +114,7 @@ WITH_INSTRUCTION static uint32_t three_streams(uint32_t crc, const uint8_t *data
 }
 
 // The same, while copying and searching one cache line at a time. The loop mostly waits for memory, so all three
-// take little longer than the CRC alone. A separate search took 5% of a save to a RAM disk.
+// take little longer than the CRC alone.
 WITH_INSTRUCTION static bool three_copied(uint8_t *copy, const uint8_t *data, size_t size,
                                           struct nonfinite pattern, uint32_t *result) {
     uint32_t crc = ~*result;
@@ -189,6 +189,10 @@ WITH_FOLDING static uint32_t folding(uint32_t crc, const uint8_t *data, size_t s
 // run it, so each of the two takes half of the data.
 #define WITH_BOTH __attribute__((target("sse4.2,avx2,vpclmulqdq")))
 
+WITH_BOTH static inline __m256i fold_half(__m256i sum, __m256i factors, __m256i next) {
+    return _mm256_clmulepi64_epi128(sum, factors, 0x00) ^ _mm256_clmulepi64_epi128(sum, factors, 0x11) ^ next;
+}
+
 WITH_BOTH static uint32_t half_folded(uint32_t crc, const uint8_t *data, size_t size) {
     __m256i factors = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)past_128_bytes));
     for (; size >= 8 * STREAM; data += 8 * STREAM, size -= 8 * STREAM) {
@@ -197,9 +201,7 @@ WITH_BOTH static uint32_t half_folded(uint32_t crc, const uint8_t *data, size_t 
         for (size_t at = 0; at < STREAM; at += 32) {
 #pragma GCC unroll 4
             for (size_t i = 0; i < 4; i++) {
-                sums[i] = _mm256_clmulepi64_epi128(sums[i], factors, 0x00) ^
-                          _mm256_clmulepi64_epi128(sums[i], factors, 0x11) ^
-                          _mm256_loadu_si256((const __m256i *)(data + 4 * at) + i);
+                sums[i] = fold_half(sums[i], factors, _mm256_loadu_si256((const __m256i *)(data + 4 * at) + i));
 #pragma GCC unroll 4
                 for (size_t n = 0; n < 4; n++)
                     streams[n] = add_word(streams[n], word_at(data + (4 + n) * STREAM + at + 8 * i));
@@ -214,6 +216,32 @@ WITH_BOTH static uint32_t half_folded(uint32_t crc, const uint8_t *data, size_t 
     return three_streams(crc, data, size);
 }
 
+// The copy, the search and the CRC all work from registers, so this is nearly as fast as `memcpy`.
+WITH_BOTH static bool folded_copy(uint8_t *copy, const uint8_t *data, size_t size, struct nonfinite pattern,
+                                  uint32_t *crc) {
+    if (size < 512) return copy_then_check(copy, data, size, pattern, crc);
+    __m256i factors = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)past_128_bytes));
+    __m256i sums[4] = {0}, first = _mm256_setr_epi32((int)~*crc, 0, 0, 0, 0, 0, 0, 0);
+    uint64_t __attribute__((vector_size(32))) words, found = {0};
+    size_t at = 0;
+    for (; at + sizeof sums <= size; at += sizeof sums) {
+#pragma GCC unroll 4
+        for (size_t i = 0; i < 4; i++) {
+            if (i % 2) __builtin_prefetch((const void *)((uintptr_t)data + at + STREAM + i / 2 * LINE));
+            memcpy(&words, data + at + i * sizeof words, sizeof words);
+            __asm__("" : "+x"(words));  // or the compiler may read the original again
+            memcpy(copy + at + i * sizeof words, &words, sizeof words);
+            found |= MATCHES(pattern, words);
+            sums[i] = fold_half(sums[i], factors, (__m256i)words);
+        }
+        if (!at) sums[0] ^= first;
+    }
+    __m256i rest[] = {sums[0], sums[1], sums[2], sums[3]};
+    *crc = three_streams(~0u, (const uint8_t *)rest, sizeof rest);
+    return copy_then_check(copy + at, data + at, size - at, pattern, crc) ||
+           (found[0] | found[1] | found[2] | found[3]) & pattern.highest;
+}
+
 // One factor for each half of a 128-bit lane. A product of reflected values gains a factor of x.
 static void prepare_factors(uint64_t factors[2], unsigned bytes) {
     factors[0] = times_x_to(ONE, 8 * bytes + 32 - 1);
@@ -226,23 +254,21 @@ static struct crc32c_variant variants[5];
 static void choose(void) {
     struct crc32c_variant *next = variants;
 #ifdef WITH_FOLDING
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
-        prepare_factors(past_256_bytes, 256);
-        *next++ = (struct crc32c_variant){"vpclmulqdq", folding};
-    }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq")) {
+        prepare_factors(past_256_bytes, 256);
         prepare_factors(past_128_bytes, 128);
-        *next++ = (struct crc32c_variant){"vpclmulqdq and sse4.2", half_folded};
+        if (__builtin_cpu_supports("avx512f")) *next++ = (struct crc32c_variant){"vpclmulqdq", folding, folded_copy};
+        *next++ = (struct crc32c_variant){"vpclmulqdq and sse4.2", half_folded, folded_copy};
     }
 #endif
 #ifdef INSTRUCTION
     if (has_instruction()) {
         prepare_streams();
-        *next++ = (struct crc32c_variant){INSTRUCTION, three_streams};
+        *next++ = (struct crc32c_variant){INSTRUCTION, three_streams, three_copied};
     }
 #endif
     prepare_portable();
-    *next = (struct crc32c_variant){"portable", portable};
+    *next = (struct crc32c_variant){"portable", portable, copy_then_check};
 }
 
 const struct crc32c_variant *crc32c_variants(void) {
@@ -256,8 +282,5 @@ uint32_t crc32c(uint32_t crc, const uint8_t *data, size_t size) {
 }
 
 bool copy_and_check(uint8_t *copy, const uint8_t *data, size_t size, struct nonfinite pattern, uint32_t *crc) {
-#ifdef INSTRUCTION
-    if (crc32c_variants()->run != portable) return three_copied(copy, data, size, pattern, crc);
-#endif
-    return copy_then_check(copy, data, size, pattern, crc);
+    return crc32c_variants()->copy(copy, data, size, pattern, crc);
 }

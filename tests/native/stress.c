@@ -254,6 +254,26 @@ static void compare_crc_variants(void) {
                   crc32c(7, source + SOURCE_SIZE - size, size));
 }
 
+// Each copies finite floats, and then the same with an infinity at some place.
+static void compare_copy_variants(void) {
+    struct nonfinite pattern = nonfinite_of(4, 0x7f800000, 0x7f800000);
+    for (size_t count = 1; count < 10000; count += 1 + count / 40) {
+        uint32_t *data = malloc(4 * count), *copy = malloc(4 * count);
+        for (size_t i = 0; i < count; i++) data[i] = ((uint32_t *)source)[i] & ~0x00800000u;
+        for (int infinite = 0; infinite < 2; infinite++) {
+            if (infinite) data[below(count)] = 0xff800000;
+            for (const struct crc32c_variant *variant = crc32c_variants(); variant->name; variant++) {
+                uint32_t crc = 7;
+                memset(copy, 0, 4 * count);
+                CHECK(variant->copy((uint8_t *)copy, (uint8_t *)data, 4 * count, pattern, &crc) == infinite);
+                CHECK(!memcmp(copy, data, 4 * count) && crc == crc32c(7, (uint8_t *)data, 4 * count));
+            }
+        }
+        free(data);
+        free(copy);
+    }
+}
+
 // The plane and the frame end where their allocations do. Long codes are common where the sample did not look.
 static void code_planes(void) {
     for (size_t size = HUFFMAN_LEAST; size <= HUFFMAN_MOST; size = size * 3 + 1) {
@@ -273,6 +293,7 @@ int main(int count, char **arguments) {
     source = malloc(SOURCE_SIZE);
     for (size_t i = 0; i < SOURCE_SIZE / 4; i++) ((uint32_t *)source)[i] = (uint32_t)below(UINT32_MAX);
     compare_crc_variants();
+    compare_copy_variants();
     code_planes();
     fail_each_call();
     bypass_the_cache();
