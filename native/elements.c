@@ -11,6 +11,7 @@
 #define TILE 4096  // bytes that are searched and split while they are in the first cache
 
 struct nonfinite nonfinite_of(unsigned width, uint64_t mask, uint64_t value) {
+    if (!mask) return (struct nonfinite){0};
     uint64_t lowest = UINT64_MAX / (UINT64_MAX >> (64 - 8 * width));
     return (struct nonfinite){mask * lowest, value * lowest, lowest, lowest << (8 * width - 1)};
 }

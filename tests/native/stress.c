@@ -267,6 +267,7 @@ static void compare_copy_variants(void) {
                 memset(copy, 0, 4 * count);
                 CHECK(variant->copy((uint8_t *)copy, (uint8_t *)data, 4 * count, pattern, &crc) == infinite);
                 CHECK(!memcmp(copy, data, 4 * count) && crc == crc32c(7, (uint8_t *)data, 4 * count));
+                CHECK(!variant->copy((uint8_t *)copy, (uint8_t *)data, 4 * count, nonfinite_of(1, 0, 0), &crc));
             }
         }
         free(data);
