@@ -7,6 +7,7 @@ from pathlib import Path
 if os.environ.get("JAXCKPT_GPU", "dry-run") == "dry-run":
     os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin in every new process
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -35,6 +36,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # so that later collections skip the libraries that are now loaded
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(params=["native", "tensorstore"])
