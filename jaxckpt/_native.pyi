@@ -25,8 +25,8 @@ def crc32c_by_variant(data: Any, start: int = 0, /) -> dict[str, int]:
 def block_crcs(data: Any, /) -> bytes:
     """As in jaxckpt.format.chunks, but without the GIL."""
 
-def has_nonfinite(data: Any, pattern: tuple[int, int, int] | None, /) -> bool:
-    """As in jaxckpt.format.dtypes, but without the GIL."""
+def check_part(part: Any, pattern: tuple[int, int, int] | None, copy: Any = ..., /) -> tuple[bytes, bool]:
+    """As `numpy_check_part` in jaxckpt.storage.python_queue, but in one pass and without the GIL."""
 
 def split(block: Any, planes: Any, width: int, gap: int, pattern: tuple[int, int, int] | None, /) -> bool:
     """As `numpy_split` in jaxckpt.format.compression."""

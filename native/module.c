@@ -213,15 +213,39 @@ static PyObject *block_crcs(PyObject *Py_UNUSED(module), PyObject *args) {
     return crcs;
 }
 
-static PyObject *has_nonfinite(PyObject *Py_UNUSED(module), PyObject *args) {
-    Py_buffer view;
+// With no `copy` to keep, the bytes pass through a tile in the CPU's first cache, so that they are read only once.
+static bool check_blocks(const uint8_t *data, size_t size, uint8_t *copy, struct nonfinite pattern, uint8_t *crcs) {
+    _Alignas(64) uint8_t tile[16 * KIB];
+    bool found = false;
+    for (size_t block = 0; block < size; block += BLOCK) {
+        uint32_t crc = 0;
+        for (size_t at = block, stop = lesser(block + BLOCK, size), step; at < stop; at += step) {
+            step = lesser(stop - at, copy ? BLOCK : sizeof tile);
+            found |= copy_and_check(copy ? copy + at : tile, data + at, step, pattern, &crc);
+        }
+        for (int shift = 0; shift < 32; shift += 8) *crcs++ = (uint8_t)(crc >> shift);
+    }
+    return found;
+}
+
+static PyObject *check_part(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer part, copy = {0};
     struct nonfinite pattern;
-    if (!PyArg_ParseTuple(args, "y*O&", &view, parse_pattern, &pattern)) return NULL;
-    PyThreadState *state = unlock_for((size_t)view.len);
-    bool found = any_nonfinite(&pattern, view.buf, (size_t)view.len);
-    lock_again(state);
-    PyBuffer_Release(&view);
-    return PyBool_FromLong(found);
+    if (!PyArg_ParseTuple(args, "y*O&|w*", &part, parse_pattern, &pattern, &copy)) return NULL;
+    size_t size = (size_t)part.len;
+    PyObject *result = NULL, *crcs = NULL;
+    if (copy.obj && copy.len != part.len) {
+        PyErr_SetString(PyExc_ValueError, "A copy must have the size of its part.");
+    } else if ((crcs = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(4 * blocks_in(size))))) {
+        uint8_t *into = (uint8_t *)PyBytes_AsString(crcs);
+        PyThreadState *state = unlock_for(size);
+        bool found = check_blocks(part.buf, size, copy.buf, pattern, into);
+        lock_again(state);
+        result = Py_BuildValue("NO", crcs, found ? Py_True : Py_False);
+    }
+    PyBuffer_Release(&part);
+    PyBuffer_Release(&copy);
+    return result;
 }
 
 static PyObject *split(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -296,7 +320,7 @@ static PyModuleDef definition = {
     .m_name = "jaxckpt._native",
     .m_methods = (PyMethodDef[]){{"crc32c_by_variant", crc32c_by_variant, METH_VARARGS, NULL},
                                  {"block_crcs", block_crcs, METH_VARARGS, NULL},
-                                 {"has_nonfinite", has_nonfinite, METH_VARARGS, NULL},
+                                 {"check_part", check_part, METH_VARARGS, NULL},
                                  {"split", split, METH_VARARGS, NULL},
                                  {"join", join, METH_VARARGS, NULL},
                                  {"huffman", huffman, METH_VARARGS, NULL},

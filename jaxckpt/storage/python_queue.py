@@ -13,20 +13,32 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from jaxckpt.format.chunks import BLOCK
+from jaxckpt.format.dtypes import NonFinite, has_nonfinite
 from jaxckpt.reporting import events
 from jaxckpt.runtime.streaming import Budget
 from jaxckpt.runtime.workers import Workers
 from jaxckpt.storage.base import Bytes, Pending, Read, Store, Write, damaged
 from jaxckpt.storage.driver import Driver
 
-try:  # google-crc32c holds the GIL, and one core cannot checksum all that a fast link carries
-    from jaxckpt._native import block_crcs, has_nonfinite
-except ImportError:
-    from jaxckpt.format.chunks import block_crcs
-    from jaxckpt.format.dtypes import has_nonfinite  # type: ignore[assignment]
-
 T = TypeVar("T")
 _SMALLEST_SPLIT = 2 * BLOCK
+
+
+def numpy_check_part(
+    part: Bytes, pattern: NonFinite | None, copy: Bytes | None = None, /
+) -> tuple[bytes, bool]:
+    """The CRCs of `part` and whether any element matches. With `copy`, they are of the bytes put there."""
+    if copy is not None:
+        copy[:], part = part, copy
+    return block_crcs(part), has_nonfinite(part, pattern)
+
+
+try:  # google-crc32c holds the GIL, and one core cannot checksum all that a fast link carries
+    from jaxckpt._native import block_crcs, check_part
+except ImportError:
+    from jaxckpt.format.chunks import block_crcs
+
+    check_part = numpy_check_part  # type: ignore[assignment]
 
 
 class Piece(NamedTuple):
@@ -75,13 +87,16 @@ class PythonQueue:
         def write_file(task: tuple[int, Write]) -> None:
             index, job = task
             parts = [np.frombuffer(part, np.uint8) for part in job.parts]
-            data = parts[0] if direct[index] else np.concatenate([np.empty(0, np.uint8), *parts])
-            ends = [0, *itertools.accumulate(map(len, parts))]
-            parts = [data[start:stop] for start, stop in itertools.pairwise(ends)]
-            crcs[index] = b"".join(map(block_crcs, parts))
-            if search := job.search:
-                for number, pattern in enumerate(search.patterns):
-                    search.found[number] |= has_nonfinite(parts[number], pattern)
+            patterns, found = job.search or ([None] * len(parts), bytearray(len(parts)))
+            if direct[index]:
+                data, checks = parts[0], [check_part(parts[0], patterns[0])]
+            else:
+                data, ends = np.empty(sizes[index], np.uint8), [0, *itertools.accumulate(map(len, parts))]
+                copies = [data[start:stop] for start, stop in itertools.pairwise(ends)]
+                checks = [*map(check_part, parts, patterns, copies)]
+            crcs[index] = b"".join([each for each, _ in checks])
+            for number, (_, nonfinite) in enumerate(checks):
+                found[number] |= nonfinite
             self._driver.put(job.key, data)
             self._count(sizes[index])
 

@@ -12,7 +12,9 @@ import jaxckpt
 from jaxckpt import Options
 from jaxckpt.cli.main import main
 from jaxckpt.format import dtypes
+from jaxckpt.format.chunks import block_crcs
 from jaxckpt.format.manifest import decode_manifest
+from jaxckpt.storage.python_queue import numpy_check_part
 from tests.accelerator import accelerators
 from tests.needs import need_native
 from tests.rig import mesh_of, on
@@ -41,12 +43,30 @@ def every_pattern(name):
     return np.stack([top, top | (1 << low) - 1], axis=1).reshape(-1).view(dtype)
 
 
+@pytest.fixture(params=["native", "numpy"])
+def check_part(request):
+    if request.param == "numpy":
+        return numpy_check_part
+    need_native()
+    return importlib.import_module("jaxckpt._native").check_part
+
+
+@pytest.mark.parametrize("size", [0, 4, 2**14 + 4, MIB, 2 * MIB + 516])
+def test_a_part_is_checksummed_and_searched_with_or_without_a_copy(check_part, size):
+    part, pattern = np.arange(size // 4, dtype=np.float32), dtypes.FLOATS["float32"]
+    for found in (False, bool(size)):
+        part[size // 8 :][:found] = np.inf
+        data, copy = part.view(np.uint8), np.zeros(size, np.uint8)
+        assert check_part(data, pattern) == check_part(data, pattern, copy) == (block_crcs(data), found)
+        assert np.array_equal(copy, data) and not check_part(data, None)[1]
+
+
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("module", ["jaxckpt._native", "jaxckpt.format.dtypes"])
-def test_the_search_agrees_with_numpy_at_any_position_and_alignment(name, module):
-    if module == "jaxckpt._native":
-        need_native()
-    search, values = importlib.import_module(module).has_nonfinite, every_pattern(name)
+def test_the_search_agrees_with_numpy_at_any_position_and_alignment(name, check_part):
+    def search(data, pattern):
+        return check_part(data, pattern)[1]
+
+    values = every_pattern(name)
     good, bad, pattern = values[is_finite(values)], values[~is_finite(values)], dtypes.FLOATS[name]
     assert not search(good.view(np.uint8), pattern) and not search(good[:0].view(np.uint8), pattern)
     for n in range(len(bad)):
