@@ -67,8 +67,7 @@ def _has_copy(
     there = commit.refuse_too_new(store)
     if there is None or not layout.same_origin(there.attempt, source.attempt):
         return False
-    stored = copies.Stored(store, there.attempt, copies.files_of_manifest(there), {}, there.files)
-    if there.slim > source.slim or not copies.is_complete(store, there.attempt, stored):
+    if there.slim > source.slim or not copies.is_complete(store, there):
         return False
     if overwrite and _is_damaged(store, options):
         return False

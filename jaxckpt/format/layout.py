@@ -19,9 +19,8 @@ ATTEMPT = re.compile(r"[0-9a-f]{24}")
 _KEPT_BY_COPIES = 16  # digits of an attempt id
 _DATA_FOLDER = re.compile(rf"data-({ATTEMPT.pattern})/?")
 PACK = re.compile(r"[0-9]{1,9}-[0-9]{1,9}")
-_CHUNK = re.compile(r"arrays/(?:[^/]+/)*c(?:\.[0-9]+)*")
 _OURS = re.compile(
-    rf"claim|(?:deleting/)?manifest\.tmp|packs/{PACK.pattern}|arrays/(?:[^/]+/)*zarr\.json|{_CHUNK.pattern}"
+    rf"claim|(?:deleting/)?manifest\.tmp|packs/{PACK.pattern}|arrays/(?:[^/]+/)*(?:zarr\.json|c(?:\.[0-9]+)*)"
     r"|files\.json|files/.*\.[0-9a-f]{12}\.partial"
 )
 _METRICS = re.compile(rf"metrics-({ATTEMPT.pattern})\.(?:json|[0-9a-f]+\.tmp)")
@@ -133,11 +132,6 @@ def chunk_name(cell: Sequence[int]) -> str:
 
 def chunk_key(attempt: str, zarr_path: str, cell: Sequence[int]) -> str:
     return f"data-{attempt}/arrays/{zarr_path}/{chunk_name(cell)}"
-
-
-def is_chunk(key: str) -> bool:
-    """Whether a file at `key` below a data folder is named like a chunk."""
-    return _CHUNK.fullmatch(key) is not None
 
 
 def is_ours(key: str) -> bool:

@@ -24,7 +24,7 @@ from jaxckpt.manager.directory import MARKS, Folder, Progress, Step
 from jaxckpt.manager.record import Aside, Record, Rewind
 from jaxckpt.options import Options
 from jaxckpt.reporting.events import Operation
-from jaxckpt.saving import pending
+from jaxckpt.saving import copies, pending
 from jaxckpt.saving.attempt import Attempt
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
@@ -295,11 +295,11 @@ def _whole_step(store: Store, number: int, options: Options) -> Step:
     manifest = commit.current(store.child(step.name)) if step.format == "jaxckpt" else None
     if manifest and manifest.slim:
         raise slim_error(store.child(step.name))
-    if step.format == "jaxckpt" and not commit.is_whole(store.child(step.name)):
+    if step.format == "jaxckpt" and not (manifest and copies.is_complete(store.child(step.name), manifest)):
         if directory.find(store, number) != step:  # it was deleted or slimmed meanwhile
             return _whole_step(store, number, options)
         raise CorruptCheckpointError(
-            f"Step {number} in {store.url} has lost some of its files.",
+            f"Step {number} in {store.url} has files that are missing or cut short.",
             remedy="Take another step. `jaxckpt verify` lists the damage.",
             file=store.where(step.name),
         )

@@ -15,6 +15,7 @@ from jaxckpt.manager.policy import Policy
 from jaxckpt.manager.record import Record
 from jaxckpt.options import Options
 from jaxckpt.runtime.workers import REQUESTS
+from jaxckpt.saving import copies
 from jaxckpt.storage import commit
 from jaxckpt.storage.base import Store
 
@@ -154,7 +155,9 @@ class KnownSteps:
     def is_complete(self, step: Step) -> bool:
         """Whether it has all its files. Once this has been false, it is in `incomplete`."""
         if step.format == "jaxckpt" and step.owner not in self._complete:
-            if not commit.is_whole(self._store.child(step.name)):
+            self.tick()
+            manifest = self.manifest(step)
+            if not (manifest and copies.is_complete(self._store.child(step.name), manifest)):
                 self.incomplete.add(step.owner)
                 _log.warning("Step %d is incomplete or cannot be read, so it replaces no other.", step.number)
                 return False

@@ -193,11 +193,11 @@ def intact(store: Store, earlier: str, files: Iterable[StoredFile], operation: O
     return whole
 
 
-def is_complete(store: Store, attempt: str, stored: Stored) -> bool:
-    """Whether `attempt` has each data file and side file of `stored`, with the right size."""
-    has = _sizes(store, attempt)
-    return all(has(file.key, file.size) for file in stored.data) and all(
-        has(layout.file_key(attempt, name), record.size) for name, record in stored.files.items()
+def is_complete(store: Store, manifest: Manifest) -> bool:
+    """Whether each data file and side file that `manifest` names is there, with the right size."""
+    has = _sizes(store, manifest.attempt)
+    return all(has(file.key, file.size) for file in files_of_manifest(manifest)) and all(
+        has(layout.file_key(manifest.attempt, name), record.size) for name, record in manifest.files.items()
     )
 
 

@@ -10,7 +10,6 @@ is a rename that another writer can spoil, and each writer prepares its own befo
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import errno
 import json
@@ -305,18 +304,6 @@ def refuse_too_new(store: Store) -> Manifest | None:
         raise
     except CorruptCheckpointError:
         return None
-
-
-def is_whole(store: Store) -> bool:
-    """Whether there is a manifest that this release understands, and every file that it names."""
-    if (manifest := _understood(store, _manifest(store))) is None:
-        return False
-    names = set(_files(store, manifest.attempt, None))
-    chunks = collections.Counter(name.rpartition("/")[0] for name in names if layout.is_chunk(name))
-    named = [f"packs/{pack}" for pack, _ in manifest.packs] + [layout.FILES + name for name in manifest.files]
-    return names.issuperset(named) and all(
-        chunks[f"arrays/{record.zarr}"] >= record.chunk_count for record in manifest.arrays if record.zarr
-    )
 
 
 def own_files(store: Store, attempt: str, names: Collection[str]) -> list[str]:

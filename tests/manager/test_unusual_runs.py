@@ -63,15 +63,20 @@ def test_a_manager_neither_deletes_nor_replaces_a_step_from_a_later_release(tmp_
 
 
 @pytest.mark.parametrize("lost", ["packs/0-0", "arrays/w/c.0"])
-def test_a_step_with_a_file_missing_replaces_no_other(anywhere, lost, caplog):
-    """Two writers of release 1.0.0 could commit one."""
+@pytest.mark.parametrize("left", [None, b"cut"])
+def test_a_step_with_a_file_missing_or_cut_short_replaces_no_other(anywhere, lost, left, caplog):
+    """Two writers of release 1.0.0 could commit one, and a copy that was interrupted leaves one."""
     with CheckpointManager(anywhere, options=Options(pack_below=64)) as manager:
         for step in (1, 2):
             manager.save(step, {"w": np.ones(64), "b": np.ones(1)})
     store = open_store(anywhere, Options())
-    store.delete([next(name for name in store.list() if name.startswith("2/") and name.endswith(lost))])
+    store.delete([key := next(n for n in store.list() if n.startswith("2/") and n.endswith(lost))])
+    if left:
+        store.create(key, [left])
     assert fill(anywhere, [3], keep_last=2).steps() == [1, 2, 3]
     assert "Step 2 is incomplete" in caplog.text
+    with pytest.raises(jaxckpt.CorruptCheckpointError, match=r"Step 2 .* missing or cut short"):
+        CheckpointManager(anywhere).rewind(2)
     assert fill(anywhere, [4], keep_last=2).steps() == [3, 4]
 
 

@@ -13,7 +13,7 @@ import jaxckpt
 from jaxckpt import CorruptCheckpointError, Options
 from jaxckpt.format.manifest import decode_manifest, encode_manifest
 from jaxckpt.reporting import events
-from jaxckpt.saving import pending
+from jaxckpt.saving import copies, pending
 from jaxckpt.storage import commit
 from jaxckpt.storage.locate import open_store
 
@@ -139,7 +139,8 @@ def test_verify_and_convert_find_each_damaged_file(tmp_path):
     with pytest.raises(CorruptCheckpointError, match="flipped"):
         jaxckpt.convert(tmp_path / "c", tmp_path / "d")
     assert not (tmp_path / "d").exists()
-    assert not commit.is_whole(open_store(tmp_path / "c", Options()))
+    store = open_store(tmp_path / "c", Options())
+    assert not copies.is_complete(store, commit.current(store))
 
 
 def test_an_overwrite_removes_the_saved_files_and_no_other(tmp_path):
