@@ -58,15 +58,25 @@ class Checkpoints:
     def maybe_restore(self, model, optimizer=None, step=None, restore_only_lora_params=False):
         if not (manager := self._manager):
             return 0, {}
-        like = _items(model, optimizer, restore_only_lora_params)
-        if step is None:
-            items, step = manager.resume(like, select=list(like))
+
+        def load(optimizer):
+            like = _items(model, optimizer, restore_only_lora_params)
             if step is None:
-                return 0, {}
-        else:
-            items = manager.load(step, like, select=list(like))
+                return manager.resume(like, select=list(like))
+            return manager.load(step, like, select=list(like)), step
+
+        try:
+            items, step = load(optimizer)
+        except jaxckpt.MismatchError:  # Tunix allows a step with no optimizer, but not one with another
+            items, step = load(None)
+            if any(
+                leaf.startswith("optimizer_state/") for leaf in jaxckpt.inspect(manager.path(step)).leaves
+            ):
+                raise
+        if step is None:
+            return 0, {}
         nnx.update(model, items["model_params"])
-        if optimizer is not None:
+        if "optimizer_state" in items:
             nnx.update(optimizer, items["optimizer_state"])
         return step, manager.metadata(step) or {}
 

@@ -114,6 +114,16 @@ def test_maxtext_takes_its_parameters_from_a_step_of_either_format(tmp_path):
         assert weights and all(trained.state[f"['model']{path}"] == bits for path, bits in weights.items())
 
 
+def test_tunix_resumes_a_step_with_no_optimizer_but_not_one_with_another(tmp_path):
+    states = []
+    for first, second in ((False, False), (False, True), (True, True)):
+        run = tmp_path / f"{first}-{second}/checkpoints"
+        train("tunix", run, adapter=first, only_weights=True)
+        states.append(train("tunix", run, adapter=second, last=2).state)
+    assert states[0] == states[1] == states[2]
+    assert "MismatchError" in train("tunix", run, adapter=True, optimizer="lion", status=1).output
+
+
 def test_tunix_keeps_its_default_schedule(tmp_path):
     train("tunix", run := tmp_path / "run/checkpoints", adapter=True, last=2, policies={})
     assert formats(run) == {2: "jaxckpt"}  # the last step, since three minutes have not passed

@@ -45,7 +45,12 @@ with jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 1), ("fsdp", "tp")) as
     nnx.update(model, jax.device_put(state, nnx.get_named_sharding(state, mesh)))
     if orders.get("lora"):
         model = test_common.get_lora_model(model, mesh=mesh)
-    trainer = Trainer(model, optax.adamw(1e-2), config).with_gen_model_input_fn(inputs)
+    optimizer = getattr(optax, orders.get("optimizer", "adamw"))(1e-2)
+    trainer = Trainer(model, optimizer, config).with_gen_model_input_fn(inputs)
+    if orders.get("only_weights"):  # as Tunix's agentic learner saves its step 0
+        nnx.update(model, jax.tree.map(lambda weight: 2 * weight, nnx.state(model, nnx.Param)))
+        trainer.checkpoint_manager.save(0, model, force=True)
+        raise SystemExit(trainer.checkpoint_manager.close())
     if trainer.train_steps and trainer.train_steps % 3 == 0:  # Tunix gives a last step no metadata
         assert trainer._restored_custom_metadata == {"seen": trainer.train_steps}
     trainer.train(list(np.random.default_rng(0).integers(256, size=(20, 2, 8), dtype=np.int32)))
