@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import opcode
 import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType, TracebackType
@@ -10,6 +11,7 @@ from typing import Any, TypeVar, cast
 from jaxckpt.reporting.text import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
+_RAISE, _DELIBERATE = opcode.opmap["RAISE_VARARGS"], "_raised_by_jaxckpt"
 
 
 class CheckpointError(Exception):
@@ -75,9 +77,9 @@ class CoordinationError(CheckpointError):
 
 
 def entry_point(public: F) -> F:
-    """Marks a public function, or a class's public methods: a `CheckpointError` leaves without our frames.
+    """Marks a public function, or a class's public methods: our own errors leave without our frames.
 
-    Its message says what is wrong, and dozens of frames would bury that. Debug logging keeps them.
+    The message says what is wrong, and dozens of frames would bury that. Debug logging keeps them.
     """
     if isinstance(public, type):
         for name, method in list(vars(public).items()):
@@ -89,12 +91,24 @@ def entry_point(public: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return public(*args, **kwargs)
-        except CheckpointError as error:
-            if not logging.getLogger("jaxckpt").isEnabledFor(logging.DEBUG):
+        except (CheckpointError, TypeError, ValueError) as error:
+            if _is_deliberate(error) and not logging.getLogger("jaxckpt").isEnabledFor(logging.DEBUG):
                 _drop_our_frames(error)
             raise
 
     return cast(F, call)
+
+
+def _is_deliberate(error: Exception) -> bool:
+    """A wrong argument comes from one of our `raise` statements. A bug does not, and keeps its frames."""
+    if isinstance(error, CheckpointError) or _DELIBERATE in vars(error):
+        return True
+    link = error.__traceback__
+    while link and link.tb_next:
+        link = link.tb_next
+    if link and _package(link) == "jaxckpt" and link.tb_frame.f_code.co_code[link.tb_lasti] == _RAISE:
+        vars(error)[_DELIBERATE] = True  # for an entry point further out, which will not see that frame
+    return _DELIBERATE in vars(error)
 
 
 def _drop_our_frames(error: BaseException | None) -> None:

@@ -82,6 +82,10 @@ def test_a_manager_shows_its_steps(cell):
         ("jaxckpt.save('mistakes/1', {'w': np.ones(3)})", "overwrite"),
         ("jaxckpt.save('other', {'w': object()})", "`w`"),
         ("jaxckpt.inspect('nowhere')", "nowhere"),
+        ("jaxckpt.load('mistakes/1', select=3)", "takes a glob"),
+        ("jaxckpt.load_async('mistakes/1', to='cpu').wait()", "to= gives"),
+        ("jaxckpt.CheckpointManager('mistakes').resume({'w': np.ones(3)}, to='cpu')", "to= gives"),
+        ("jaxckpt.CheckpointManager('mistakes').save(9, {}, metrics={'loss': np.ones(3)})", "loss"),
     ],
 )
 def test_a_mistake_shows_the_cell_and_the_message(cell, mistake, message):
@@ -133,6 +137,13 @@ def test_only_our_frames_are_dropped_and_debug_logging_keeps_them(tmp_path, capl
     assert frames() == ["frames", "init"]
     with caplog.at_level(logging.DEBUG, "jaxckpt"):
         assert {"resume", "init", "load"} < set(frames())
+
+
+def test_a_bug_keeps_its_frames(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxckpt.saving.write.batched", None)
+    with pytest.raises(TypeError, match="not callable") as raised:
+        jaxckpt.save(tmp_path, TREE)
+    assert "batches" in [frame.name for frame in traceback.extract_tb(raised.tb)]
 
 
 def test_an_error_that_the_caller_was_handling_keeps_its_frames(tmp_path):
