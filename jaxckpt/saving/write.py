@@ -56,7 +56,8 @@ class Writer:
     ) -> None:
         self._staging, self._queue, self._window, self._operation = staging, queue, window, operation
         self._compressed, self._codec = options.compression is not None, codec
-        # With more compressors than cores, the one that has the GIL is often not running, and the rest wait.
+        # With many more compressors than cores, the one that has the GIL is often not running, and the rest
+        # wait. One more covers the waits for a device.
         threads = usable_cores() + 1 if self._compressed else transfer_threads(options)
         self._workers = Workers(options.threads or threads)
         self.written = {} if written is None else written
