@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from bench.release import ROOT
-from bench.timing import Figures, drop_cache, free_space, settle, sync, timed
+from bench.timing import Figures, drop_cache, free_space, settle, sync, timed, trim
 
 PYTHON = ROOT / ".tools/peers/bin/python"
 Tensors = dict[str, Any]
@@ -53,6 +53,7 @@ def save_and_load(
         for figure, own in (copies | {load: torch.clone}).items():
             if load == "cold load":
                 drop_cache(path)
+            trim()
             settle(room)
             with timed(figures, figure):
                 tensors = {key: own(t) if name in _LEND else t for key, t in loader(path, shapes)}

@@ -17,7 +17,7 @@ import jax
 
 from bench import workloads
 from bench.contenders import contender, direct_reads
-from bench.timing import Figures, drop_cache, free_space, settle, timed
+from bench.timing import Figures, drop_cache, free_space, settle, timed, trim
 
 
 def save_and_load(
@@ -51,6 +51,7 @@ def save_and_load(
             load = contender("native").load if kind == "jaxckpt load" else subject.load
             if kind in ("cold load", "direct reads"):
                 drop_cache(path)
+            trim()
             settle(room)
             if kind == "direct reads":
                 with timed(figures, kind):

@@ -56,7 +56,10 @@ def free_memory() -> int:
 
 
 def trim() -> None:
-    """Make the C library give back the memory that has been freed."""
+    """Make the C library give back the memory that has been freed.
+
+    Before a load, as at a restart. Otherwise some rounds reuse the last load's pages, and others do not.
+    """
     ctypes.CDLL(None).malloc_trim(0)
 
 
