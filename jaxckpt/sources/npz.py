@@ -42,6 +42,7 @@ from jaxckpt.storage.base import Pending, Store
 _THREADS = 8
 _BLOCKS_HELD = 8  # for a thread: stored, decoded and a slab, and those of a paused member
 _HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
+_parsing_header = threading.Lock()  # NumPy uses `ast`, which is not thread-safe in some releases of Python
 _HEAD = 2**14  # of a member: its own header, and the start of its content
 _REQUEST = 2**22
 
@@ -192,7 +193,8 @@ def _array(store: Store, entry: zipfile.ZipInfo, end: int) -> _Array:
     if (read_header := _HEADERS.get(np.lib.format.read_magic(file)[0])) is None:
         raise Unread(f"has {name} in a later version of the .npy format")
     try:
-        shape, fortran, stored = read_header(file)
+        with _parsing_header:
+            shape, fortran, stored = read_header(file)
     except (SyntaxError, tokenize.TokenError):
         raise Malformed(f"has a malformed header in {name}") from None
     if stored.hasobject:

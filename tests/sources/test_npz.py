@@ -1,8 +1,10 @@
 """`.npz` files, with NumPy as the oracle, and the other archives that people pass."""
 
+import gc
 import io
 import random
 import shutil
+import time
 import tracemalloc
 import zipfile
 from unittest import mock
@@ -135,3 +137,17 @@ def test_what_is_not_read_is_named(tmp_path):
     ]:
         with pytest.raises(CorruptCheckpointError, match=f"(?s){words}"):
             jaxckpt.load(tmp_path / name)
+
+
+def test_headers_are_parsed_though_collections_switch_threads(tmp_path):
+    """Python 3.11.7 raises SystemError if one thread begins to parse while another is parsing."""
+    np.savez(tmp_path / "many.npz", *[np.zeros((n, 2)) for n in range(40)])
+    jaxckpt.inspect(tmp_path / "many.npz")
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lambda phase, info: time.sleep(1e-5))
+    gc.set_threshold(7, 10**6)
+    try:
+        assert len(jaxckpt.inspect(tmp_path / "many.npz").leaves) == 40
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
