@@ -4,6 +4,7 @@ import gc
 import io
 import random
 import shutil
+import sys
 import time
 import tracemalloc
 import zipfile
@@ -144,8 +145,8 @@ def test_headers_are_parsed_though_collections_switch_threads(tmp_path):
     np.savez(tmp_path / "many.npz", *[np.zeros((n, 2)) for n in range(40)])
     jaxckpt.inspect(tmp_path / "many.npz")
     thresholds = gc.get_threshold()
-    gc.callbacks.append(lambda phase, info: time.sleep(1e-5))
-    gc.set_threshold(7, 10**6)
+    gc.callbacks.append(lambda *_: sys._getframe(1).f_code.co_name == "parse" and time.sleep(0.003))
+    gc.set_threshold(3, 10**6)
     try:
         assert len(jaxckpt.inspect(tmp_path / "many.npz").leaves) == 40
     finally:
